@@ -1,0 +1,1 @@
+"""One file a command. Only here are the other parts wired together."""

@@ -1,0 +1,109 @@
+"""Config files, the locked ConfigDict that they edit, and `--config.field=value` overrides."""
+
+import dataclasses
+import inspect
+import os
+import re
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax.config.models import MODELS
+from vit_jax.config.parsing import field_types, from_flag, parse
+from vit_jax.config.schema import Config
+from vit_jax.errors import UserError, suggestion
+
+
+def default_config(model: str = "vit") -> ConfigDict:
+    """Every field at its default, locked so that a misspelt name is an error.
+
+    Args:
+      model: `vit`, `resnet`, or a named size such as `ViT-B/16` or `ResNet-50`.
+    """
+    if model not in MODELS:
+        raise UserError(f"There is no model {model!r}. {suggestion(model, MODELS)}")
+    # Types are checked by `parse`, which also takes 1e3 for an int and None for an option.
+    return _as_config_dict(dataclasses.asdict(Config(model=MODELS[model]))).lock()
+
+
+def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
+    """Runs a config file, given as `path/to/file.py` or `path/to/file.py:preset`.
+
+    The shipped configs are also found as `configs/NAME.py` or `NAME`, from any folder.
+    """
+    name, preset = split_spec(os.fspath(spec))
+    path = _find(name)
+    try:
+        get_config = runpy.run_path(str(path)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{path} must define get_config(), which returns the config.")
+        if preset and not inspect.signature(get_config).parameters:
+            raise UserError(f"{path} has no presets. Leave out ':{preset}'.")
+        config = get_config(preset) if preset else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        problem = " ".join(str(error).split())
+        raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {problem}") from None
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
+    return config
+
+
+def split_spec(spec: str) -> tuple[str, str]:
+    """Splits `file.py:preset`. The colon of a Windows drive belongs to the path."""
+    match = re.fullmatch(r"(.{2,}):([^:/\\]*)", spec)
+    return (match[1], match[2]) if match else (spec, "")
+
+
+def freeze(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, str] = {}) -> Config:
+    """Applies flags, given as dotted path -> text, then checks the whole config."""
+    values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    for path, text in flags.items():
+        _override(values, path, text)
+    return parse(Config, values)
+
+
+def _override(values: dict[str, Any], path: str, text: str) -> None:
+    kind = values.get("model", {}).get("kind", "vit")
+    if path == "model.kind" and text != kind:
+        raise UserError(
+            f"config.model.kind cannot be changed by a flag, because the other fields of a {kind} "
+            "would stay behind. Start from a config of that kind, such as configs/resnet_cifar.py."
+        )
+    hint: Any = Config
+    *groups, last = names = path.split(".")
+    for depth, name in enumerate(names, start=1):
+        known = field_types(hint) if dataclasses.is_dataclass(hint) else {}  # type: ignore[arg-type]
+        if name not in known:
+            advice = suggestion(name, known) if known else ""
+            raise UserError(f"config.{'.'.join(names[:depth])} is not a field. {advice}".strip())
+        hint = type(MODELS.get(kind, MODELS["vit"])) if name == "model" else known[name]
+    if dataclasses.is_dataclass(hint):
+        raise UserError(f"config.{path} is a group. Set one of its fields: --config.{path}.FIELD.")
+    for group in groups:
+        values = values.setdefault(group, {})
+    values[last] = from_flag(hint, text, f"config.{path}")
+
+
+def _as_config_dict(values: dict[str, Any]) -> ConfigDict:
+    nested = {k: _as_config_dict(v) if isinstance(v, dict) else v for k, v in values.items()}
+    return ConfigDict(nested, type_safe=False)
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    package = Path(__file__).parents[1]
+    folder = package / "_configs" if (package / "_configs").is_dir() else package.parent / "configs"
+    shipped = {file.stem: file for file in sorted(folder.glob("*.py"))}
+    if path.parent in (Path(), Path("configs")) and path.stem in shipped:
+        return shipped[path.stem]
+    raise UserError(f"There is no config file {name}. Shipped configs: {', '.join(shipped)}.")

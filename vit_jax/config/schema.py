@@ -1,0 +1,95 @@
+"""Every field of a run, with its default and its rule. docs/configuration.md explains them."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from vit_jax.config.models import ModelConfig, ViTConfig
+from vit_jax.config.parsing import (
+    Count,
+    FieldError,
+    Fraction,
+    NonNegative,
+    Positive,
+    Probability,
+    Rule,
+    Whole,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class AugmentConfig:
+    crop: Whole = 0  # the largest shift, in pixels
+    flip: Literal["none", "random", "alternate"] = "none"
+    resized_crop: Probability = 1.0  # the smallest share of a photo's area that a crop keeps
+    randaugment: Whole = 0  # operations an image
+    magnitude: Annotated[float, Rule(lambda x: 0 <= x <= 10, "from 0 to 10")] = 9.0
+    cutout: Whole = 0  # the side of the square, in pixels
+    erase: Probability = 0.0
+    mixup: NonNegative = 0.0  # the Beta distribution's alpha
+    cutmix: NonNegative = 0.0
+    mix_probability: Probability = 1.0
+    scales: tuple[Positive, ...] = (1.0,)  # of the images' sides, for equal shares of the steps
+
+    def check(self) -> None:
+        if not self.scales:
+            raise FieldError("scales", "must have at least one value.")
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["sgd", "adam", "adamw", "muon"] = "adamw"
+    momentum: Fraction = 0.9
+    beta2: Fraction = 0.999
+    muon_lr: Positive = 0.02  # for the hidden matrices; base_lr serves the other parameters
+    muon_steps: Count = 5
+    decay_mask: Literal["kernels", "all"] = "kernels"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    dataset: str = "cifar10"
+    train_split: str = "train"
+    val_split: str | None = None  # None: the dataset's own, or else val_fraction of train_split
+    test_split: str | None = None
+    val_fraction: Fraction = 0.1
+    image_size: Count | None = None  # None: the dataset's own
+
+    model: ModelConfig = dataclasses.field(default_factory=ViTConfig)
+    augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+
+    batch: Count = 128
+    batch_eval: Count = 512
+    accum_steps: Count = 1
+    epochs: Positive = 10.0
+    total_flops: Positive | None = None  # a budget; overrides epochs
+    total_steps: Count | None = None  # overrides both
+    base_lr: Positive = 1e-3
+    warmup_fraction: Fraction = 0.05
+    warmup_steps: Whole | None = None  # overrides warmup_fraction
+    decay_type: Literal["cosine", "linear"] = "cosine"
+    weight_decay: NonNegative = 0.0
+    grad_norm_clip: NonNegative | None = None  # None or 0: no clipping
+    label_smoothing: Fraction = 0.0
+    ema: Fraction = 0.0  # the decay of the weights' moving average; 0 turns it off
+    seed: Whole = 0
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    remat: bool = False
+
+    progress_every: Count = 10
+    eval_every: Whole = 500  # 0: only at the end
+    checkpoint_every: Whole = 200  # 0: only at the end
+    keep_checkpoints: Count = 3
+
+    def check(self) -> None:
+        if self.batch % self.accum_steps:
+            raise FieldError(
+                "accum_steps", f"({self.accum_steps}) must divide config.batch ({self.batch})."
+            )
+
+
+# These leave the mathematics of a run alone, so they may change when it resumes.
+FREE_FIELDS = frozenset(
+    {"batch_eval", "checkpoint_every", "eval_every", "keep_checkpoints", "progress_every", "remat"}
+)

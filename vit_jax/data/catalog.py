@@ -1,0 +1,84 @@
+"""Finds a dataset by name, and divides it into training, validation and test examples."""
+
+import dataclasses
+
+import numpy as np
+
+from vit_jax.config.schema import Config
+from vit_jax.data import cifar, mnist
+from vit_jax.data.source import Dataset, Source, Subset, checksum
+from vit_jax.data.tfds import open_tfds
+from vit_jax.errors import UserError, suggestion
+
+BUILT_IN: dict[str, cifar.Cifar | mnist.Mnist] = {
+    "cifar10": cifar.CIFAR10,
+    "cifar100": cifar.CIFAR100,
+    "mnist": mnist.MNIST,
+    "fashion_mnist": mnist.FASHION_MNIST,
+    "fashion_mnist_sample": mnist.FASHION_MNIST_SAMPLE,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    train: Source
+    val: Source  # may be empty
+    test: Source
+
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            name: f"{len(source):,} examples, {source.fingerprint()}"
+            for name, source in vars(self).items()
+        }
+
+
+def open_dataset(name: str) -> Dataset:
+    if name.startswith("tfds:"):
+        return open_tfds(name.removeprefix("tfds:"))
+    if name not in BUILT_IN:
+        advice = suggestion(name, [*BUILT_IN, "tfds:NAME"])
+        raise UserError(f"config.dataset: there is no dataset {name!r}. {advice}")
+    return BUILT_IN[name].open()
+
+
+def divide(dataset: Dataset, config: Config) -> Splits:
+    """Uses the splits that the config names, else the dataset's own, else held-out examples."""
+    test_name = config.test_split or _first_of(dataset, "test", "validation")
+    val_name = config.val_split or _first_of(dataset, "validation")
+    if val_name == test_name and not config.val_split:
+        val_name = None
+
+    train = _open(dataset, config.train_split, "train_split")
+    if test_name:
+        test = _open(dataset, test_name, "test_split")
+    else:
+        train, test = _hold_out(train, 0.1, "test")
+    if val_name:
+        val = _open(dataset, val_name, "val_split")
+    else:
+        train, val = _hold_out(train, config.val_fraction, "val")
+    if not len(train) or not len(test):
+        raise UserError(f"config.dataset: {config.dataset} has too few examples to divide.")
+    return Splits(train, val, test)
+
+
+def _first_of(dataset: Dataset, *names: str) -> str | None:
+    return next((name for name in names if name in dataset.split_names), None)
+
+
+def _open(dataset: Dataset, spec: str, field: str) -> Source:
+    try:
+        source = dataset.split(spec)
+    except UserError as error:
+        raise UserError(f"config.{field}: {error}") from None
+    if not len(source):
+        raise UserError(f"config.{field}: {spec} holds no examples. Widen the slice.")
+    return source
+
+
+def _hold_out(source: Source, fraction: float, purpose: str) -> tuple[Source, Source]:
+    """Splits at random, but not by `config.seed`: every run is scored on the same examples."""
+    # NumPy promises that RandomState's stream never changes; Generator's may.
+    order = np.random.RandomState(int(checksum(purpose.encode()), 16)).permutation(len(source))
+    count = round(fraction * len(source))
+    return Subset(source, np.sort(order[count:])), Subset(source, np.sort(order[:count]))

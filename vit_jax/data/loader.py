@@ -1,0 +1,132 @@
+"""Batches on the devices. The order follows from (seed, step), so resuming needs only the step."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from vit_jax import parallel
+from vit_jax.data.preprocessing import Preprocessing, RandomCrop
+from vit_jax.data.source import Source
+
+RESIDENT_BYTES = 2**30  # a training set up to this size stays on each accelerator
+
+
+class Batch(NamedTuple):
+    """Arrays with one row an example."""
+
+    inputs: Any  # images travel as uint8
+    targets: Any
+    weights: Any  # 0 marks padding
+    turns: Any = None  # an example's number plus its epoch, for augmentation that alternates
+    seeds: Any = None  # for dropout; the step draws them
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """An endless row of shuffled epochs, cut into batches. A batch may span two epochs."""
+
+    examples: int
+    batch: int
+    seed: int
+
+    def at(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples of a step, and the epoch of each."""
+        epochs, places = divmod(step * self.batch + np.arange(self.batch), self.examples)
+        indices = np.empty(self.batch, np.int32)
+        for epoch in range(epochs[0], epochs[-1] + 1):
+            rows = epochs == epoch
+            indices[rows] = _permutation(self.examples, self.seed, epoch)[places[rows]]
+        return indices, epochs.astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageLoader:
+    source: Source
+    preprocessing: Preprocessing
+    mesh: Mesh
+
+    def shuffled(self, order: Order, start: int, smallest_crop: float = 1.0) -> Iterator[Batch]:
+        """Training batches from step `start` on, without end."""
+        size = len(self.source) * np.prod(self.preprocessing.shape)
+        # A CPU's device memory is the host's, so a copy there would only double the dataset.
+        on_accelerator = parallel.platform(self.mesh) != "cpu" and jax.process_count() == 1
+        if on_accelerator and smallest_crop == 1 and size <= RESIDENT_BYTES:
+            return self.resident(order, start)
+        return self.streamed(order, start, smallest_crop)
+
+    def streamed(self, order: Order, start: int, smallest_crop: float = 1.0) -> Iterator[Batch]:
+        def read(step: int) -> Batch:
+            indices, epochs = map(parallel.own_rows, order.at(step))
+            crops = None
+            if smallest_crop < 1:
+                draws = np.random.RandomState([order.seed, step, 1]).rand(order.batch, 4)
+                crops = [RandomCrop(smallest_crop, row) for row in parallel.own_rows(draws)]
+            pictures, labels = self.source.read(indices)
+            images = self.preprocessing.fit_all(pictures, crops)
+            batch = Batch(images, labels, np.ones(len(labels), np.float32), indices + epochs)
+            return parallel.from_own_rows(self.mesh, batch)
+
+        return _prefetched(read, itertools.count(start))
+
+    def resident(self, order: Order, start: int) -> Iterator[Batch]:
+        """The same batches, gathered from a copy on the device; only their numbers travel."""
+        pictures, labels = self.source.read(np.arange(len(self.source)))
+        data = self.preprocessing.fit_all(pictures), labels
+        data = jax.device_put(data, parallel.replicated(self.mesh))
+
+        @functools.partial(jax.jit, out_shardings=parallel.by_example(self.mesh))
+        def gather(data: Any, plan: jax.Array, row: jax.Array) -> Batch:
+            indices, epochs = plan[row]
+            images, labels = (array[indices] for array in data)
+            return Batch(images, labels, jnp.ones(len(labels)), indices + epochs)
+
+        rows = jax.device_put(list(np.arange(256, dtype=np.int32)), parallel.replicated(self.mesh))
+        for first in itertools.count(start, len(rows)):
+            plan = np.array([order.at(first + row) for row in range(len(rows))])
+            plan = jax.device_put(plan, parallel.replicated(self.mesh))
+            yield from (gather(data, plan, row) for row in rows)
+
+    def in_order(self, batch: int) -> Iterator[Batch]:
+        """Every example once. The last batch is padded to the shape of the others."""
+        count = len(self.source)
+        size = -(-min(batch, count) // self.mesh.size) * self.mesh.size
+
+        def read(first: int) -> Batch:
+            indices = parallel.own_rows(np.arange(first, first + size))
+            real = indices[indices < count]
+            images = np.zeros((len(indices), *self.preprocessing.shape), np.uint8)
+            labels = np.zeros(len(indices), np.int32)
+            if len(real):
+                pictures, labels[: len(real)] = self.source.read(real)
+                images[: len(real)] = self.preprocessing.fit_all(pictures)
+            weights = (indices < count).astype(np.float32)
+            return parallel.from_own_rows(self.mesh, Batch(images, labels, weights))
+
+        return _prefetched(read, range(0, count, size))
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(examples: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def _prefetched(read: Callable[[int], Batch], items: Iterable[int]) -> Iterator[Batch]:
+    """`map(read, items)`, kept two batches ahead by a thread."""
+    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    try:
+        futures = (pool.submit(read, item) for item in items)
+        ahead = collections.deque(itertools.islice(futures, 2))
+        while ahead:
+            ahead.extend(itertools.islice(futures, 1))
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

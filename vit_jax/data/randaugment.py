@@ -1,0 +1,130 @@
+"""RandAugment (Cubuk et al.) inside the compiled step, with Pillow's arithmetic.
+
+Each operation takes one image, as floats that hold whole numbers from 0 to 255.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from vit_jax.data.augment import Images
+
+Image = Float[Array, "height width channels"]
+FILL = 128  # where a warp reaches outside the image
+
+
+def autocontrast(image: Image) -> Image:
+    low, high = image.min((0, 1), keepdims=True), image.max((0, 1), keepdims=True)
+    return jnp.where(high > low, jnp.floor((image - low) * 255 / (high - low) + 1e-4), image)
+
+
+def equalize(image: Image) -> Image:
+    def channel(values: Array) -> Array:
+        counts = jnp.bincount(values.ravel(), length=256)
+        step = (values.size - counts[values.max()]) // 255
+        table = (jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)
+        return jnp.where(step > 0, jnp.minimum(table, 255)[values], values)
+
+    return jax.vmap(channel, 2, 2)(image.astype(jnp.int32)).astype(image.dtype)
+
+
+def posterize(image: Image, bits: ArrayLike) -> Image:
+    dropped = 8 - jnp.asarray(bits, jnp.int32)
+    return (image.astype(jnp.int32) >> dropped << dropped).astype(image.dtype)
+
+
+def solarize(image: Image, threshold: ArrayLike) -> Image:
+    return jnp.where(image < threshold, image, 255 - image)
+
+
+def color(image: Image, factor: ArrayLike) -> Image:
+    return _blend(_grey(image), image, factor)
+
+
+def contrast(image: Image, factor: ArrayLike) -> Image:
+    return _blend(jnp.floor(_grey(image).mean() + 0.5), image, factor)
+
+
+def brightness(image: Image, factor: ArrayLike) -> Image:
+    return _blend(0.0, image, factor)
+
+
+def sharpness(image: Image, factor: ArrayLike) -> Image:
+    rows = image[:-2] + image[1:-1] + image[2:]
+    smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
+    return _blend(image.at[1:-1, 1:-1].set(jnp.round(smooth)), image, factor)
+
+
+def warp(image: Image, matrix: Float[Array, "2 3"]) -> Image:
+    """Samples the nearest pixel at `matrix @ (x, y, 1)`, with the origin at the centre."""
+    height, width = image.shape[:2]
+    y, x = jnp.mgrid[:height, :width] + 0.5
+    x, y = x - width / 2, y - height / 2
+    column, row = (
+        jnp.floor(a * x + b * y + c + size / 2).astype(jnp.int32)
+        for (a, b, c), size in zip(matrix, (width, height), strict=True)
+    )
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    return jnp.where(inside[..., None], image.at[row, column].get(mode="clip"), FILL)
+
+
+# A level runs from -1 to 1: the magnitude over 10, with a random sign.
+_COLOUR_OPERATIONS: tuple[Callable[[Image, Array], Image], ...] = (
+    lambda image, level: image,
+    lambda image, level: autocontrast(image),
+    lambda image, level: equalize(image),
+    lambda image, level: posterize(image, 8 - jnp.round(4 * abs(level))),
+    lambda image, level: solarize(image, 256 * (1 - abs(level))),
+    lambda image, level: color(image, 1 + 0.9 * level),
+    lambda image, level: contrast(image, 1 + 0.9 * level),
+    lambda image, level: brightness(image, 1 + 0.9 * level),
+    lambda image, level: sharpness(image, 1 + 0.9 * level),
+)
+_WARPS = 5
+
+
+def warp_matrices(level: ArrayLike, height: int, width: int) -> Float[Array, "5 2 3"]:
+    """Rotation by up to 30 degrees; shear by up to 0.3 and shift by up to 45%, in x and in y."""
+    cos, sin = jnp.cos(level * jnp.pi / 6), jnp.sin(level * jnp.pi / 6)
+    return jnp.array(
+        [
+            [[cos, -sin, 0], [sin, cos, 0]],
+            [[1, 0.3 * level, 0], [0, 1, 0]],
+            [[1, 0, 0], [0.3 * level, 1, 0]],
+            [[1, 0, jnp.round(0.45 * level * width)], [0, 1, 0]],
+            [[1, 0, 0], [0, 1, jnp.round(0.45 * level * height)]],
+        ]
+    )
+
+
+def randaugment(key: PRNGKeyArray, images: Images, count: int, magnitude: float) -> Images:
+    """Applies `count` of the 14 operations, chosen anew for each image."""
+    choice_key, sign_key = jax.random.split(key)
+    shape = (count, len(images))
+    choices = jax.random.randint(choice_key, shape, 0, len(_COLOUR_OPERATIONS) + _WARPS)
+    levels = jax.random.rademacher(sign_key, shape) * magnitude / 10
+
+    def apply(image: Image, choice: Array, level: Array) -> Image:
+        # A batched switch runs every branch, so the five warps share one.
+        which = jnp.maximum(choice - len(_COLOUR_OPERATIONS), 0)
+        matrix = warp_matrices(level, *image.shape[:2])[which]
+        branches = (*_COLOUR_OPERATIONS, lambda image, level: warp(image, matrix))
+        return jax.lax.switch(choice, branches, image, level)
+
+    result = images.astype(jnp.float32)
+    for choice, level in zip(choices, levels, strict=True):
+        result = jax.vmap(apply)(result, choice, level)
+    return result.astype(images.dtype)
+
+
+def _grey(image: Image) -> Array:
+    if image.shape[-1] == 1:
+        return image
+    return jnp.round(0.299 * image[..., :1] + 0.587 * image[..., 1:2] + 0.114 * image[..., 2:])
+
+
+def _blend(base: ArrayLike, image: Image, factor: ArrayLike) -> Image:
+    return jnp.floor(jnp.clip(base + factor * (image - base), 0, 255))

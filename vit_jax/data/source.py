@@ -1,0 +1,96 @@
+"""What every dataset offers: numbered examples, in named splits."""
+
+import dataclasses
+import os
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.errors import UserError, suggestion
+
+Picture = np.ndarray | Image.Image | bytes | str | os.PathLike[str]
+Pictures = Sequence[Picture] | np.ndarray
+
+
+class Source(Protocol):
+    """Examples by number. A source knows nothing of order, hosts or augmentation."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        """The pictures, decoded or not, and their labels."""
+
+    def fingerprint(self) -> str:
+        """Changes when the examples do."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    class_names: tuple[str, ...]
+    image_shape: tuple[int, int, int] | None  # None when the pictures differ in size
+    split_names: tuple[str, ...]
+    split: Callable[[str], Source]  # takes a name, or a slice such as `train[:10%]`
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySource:
+    images: np.ndarray  # uint8 [examples, height, width, channels]
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.images[indices], self.labels[indices]
+
+    def fingerprint(self) -> str:
+        return checksum(self.images, self.labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    source: Source
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        return self.source.read(self.indices[indices])
+
+    def fingerprint(self) -> str:
+        return checksum(self.source.fingerprint().encode(), self.indices.astype(np.int64))
+
+
+def checksum(*parts: np.ndarray | bytes) -> str:
+    value = 0
+    for part in parts:
+        value = zlib.crc32(part if isinstance(part, bytes) else np.ravel(part).data, value)
+    return f"{value:08x}"
+
+
+def sliced(splits: Mapping[str, Callable[[], Source]]) -> Callable[[str], Source]:
+    """Gives lazily read splits the slices of TFDS: `train[:5000]`, `train[10%:20%]`."""
+
+    def split(spec: str) -> Source:
+        match = re.fullmatch(r"(\w+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?", spec.replace(" ", ""))
+        if not match:
+            raise UserError(f"Cannot read the split {spec!r}. Write train, or train[:10%].")
+        name, *bounds = match.groups()
+        if name not in splits:
+            raise UserError(f"There is no split {name!r}. {suggestion(name, splits)}")
+        source = splits[name]()
+        if not any(bounds):
+            return source
+        start, stop = (bound and _position(bound, len(source)) for bound in bounds)
+        return Subset(source, np.arange(len(source))[slice(start, stop)])
+
+    return split
+
+
+def _position(bound: str, length: int) -> int:
+    return round(int(bound[:-1]) * length / 100) if bound.endswith("%") else int(bound)

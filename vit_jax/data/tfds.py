@@ -1,0 +1,112 @@
+"""Image classification datasets from TensorFlow Datasets, read without TensorFlow."""
+
+import dataclasses
+import importlib.util
+import os
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.download import data_dir
+from vit_jax.data.source import Dataset, Pictures, checksum
+from vit_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class _Records:
+    records: Any  # a TFDS data source that leaves the images encoded
+    image_key: str
+    label_key: str
+    identity: str
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        examples = self.records.__getitems__(indices.tolist())
+        labels = np.array([example[self.label_key] for example in examples], np.int32)
+        if (labels < 0).any():
+            raise UserError(
+                f"{self.identity} has no labels. Name a labelled split, as in "
+                "--config.test_split=validation."
+            )
+        return [bytes(example[self.image_key]) for example in examples], labels
+
+    def fingerprint(self) -> str:
+        return checksum(f"{self.identity} {len(self)}".encode())
+
+
+def open_tfds(name: str) -> Dataset:
+    """Opens `name`, `name/config:version`, or the folder of a prepared dataset."""
+    import tensorflow_datasets as tfds
+
+    builder = _prepared(tfds, name) or _prepare(tfds, name)
+    info = builder.info
+    image_key = _feature(info, tfds.features.Image, "image")
+    label_key = _feature(info, tfds.features.ClassLabel, "label")
+
+    def split(spec: str) -> _Records:
+        try:
+            info.splits[spec]
+        except (KeyError, ValueError, AssertionError) as error:
+            raise UserError(
+                f"tfds:{name} has no split {spec!r} ({str(error).splitlines()[0]}). "
+                f"Its splits: {', '.join(info.splits)}."
+            ) from None
+        records = builder.as_data_source(spec, decoders={image_key: tfds.decode.SkipDecoding()})
+        return _Records(records, image_key, label_key, f"{info.full_name} {spec}")
+
+    shape = info.features[image_key].shape
+    names = tuple(info.features[label_key].names)
+    is_fixed = None not in shape and shape[-1] in (1, 3)
+    return Dataset(names, tuple(shape) if is_fixed else None, tuple(info.splits), split)
+
+
+def _folder() -> str:
+    return os.environ.get("TFDS_DATA_DIR") or str(data_dir() / "tfds")
+
+
+def _prepared(tfds: Any, name: str) -> Any:
+    """Looks on disk only. `tfds.builder` would also ask Google Cloud Storage."""
+    from etils import epath
+
+    if (epath.Path(name) / "dataset_info.json").exists():
+        builder = tfds.builder_from_directory(name)
+    else:
+        try:
+            builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=_folder())
+        except tfds.core.DatasetNotFoundError:
+            return None
+        except ValueError:
+            raise UserError(f"{name!r} is neither a TFDS name nor a prepared folder.") from None
+    if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        raise UserError(
+            f"{builder.data_dir} is not in the ArrayRecord format, which allows random access. "
+            "Set TFDS_DATA_DIR to another folder, to prepare it again there."
+        )
+    return builder
+
+
+def _prepare(tfds: Any, name: str) -> Any:
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UserError(
+            f"tfds:{name} is not in {_folder()}, and preparing it needs TensorFlow. Install this "
+            "package's `tensorflow` extra (VIT_JAX_EXTRAS=tensorflow for launch/run.sh), or set "
+            "TFDS_DATA_DIR to a folder that holds it in the ArrayRecord format."
+        )
+    try:
+        builder = tfds.builder(name, data_dir=_folder(), file_format="array_record")
+        builder.download_and_prepare()
+    except Exception as error:  # a builder may raise anything
+        raise UserError(f"Cannot prepare tfds:{name}: {str(error)[:600]}") from None
+    return builder
+
+
+def _feature(info: Any, kind: type, usual: str) -> str:
+    """The key of the dataset's image or label: the supervised one, the usual one, or the first."""
+    keys = [key for key in info.features if isinstance(info.features[key], kind)]
+    if not keys:
+        raise UserError(
+            f"tfds:{info.name} is not for image classification: it has no {kind.__name__} feature."
+        )
+    return next(key for key in (*(info.supervised_keys or ()), usual, *keys) if key in keys)

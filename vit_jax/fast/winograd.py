@@ -1,0 +1,114 @@
+"""3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016): 36 products, not 144.
+
+Each 6x6 tile d of the input gives a 4x4 tile of the output,
+
+    y = A^T [(G k G^T) * (B^T d B)] A,
+
+where `*` multiplies the 36 positions one by one and sums over the input channels. That is 36
+matrix products. The transforms are written as broadcast multiply-adds, one axis at a time, which
+XLA turns into single vectorised loops; a few images go through at once, to stay in cache.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from vit_jax.fast.chunks import chunked
+from vit_jax.models.kernels import FeatureMap
+
+Tiles = Float[Array, "36 _tiles _channels"]
+
+
+def _powers(count: int) -> np.ndarray:
+    """Evaluates a polynomial of `count` terms at five points and at infinity."""
+    points = np.array([0, 1, -1, 0.5, -2])  # these round less than the usual 0, +-1, +-2
+    return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+
+_A, _G, _BT = (m.astype(np.float32) for m in (_powers(4), _powers(3), np.linalg.inv(_powers(6)).T))
+
+
+@jax.custom_vjp
+def conv3x3(x: FeatureMap, kernel: Float[Array, "3 3 i o"]) -> FeatureMap:
+    """Stride 1, padding 1."""
+    filters = _transform(_G, kernel)
+    parts = _split(x, kernel)
+    y = lax.map(lambda part: _outputs(_overlapping_tiles(part) @ filters, part.shape), parts)
+    return y.reshape(*x.shape[:3], -1)
+
+
+def _backward(saved: tuple[Array, Array], dy: FeatureMap) -> tuple[Array, Array]:
+    """dx is dy convolved with the mirrored kernel, and the same tiles of dy give the kernel's."""
+    x, kernel = saved
+    filters = _transform(_G[:, ::-1], kernel)
+
+    def one(total: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, dy = parts
+        tiles = _overlapping_tiles(dy)
+        total += jnp.einsum("pti,pto->pio", _plain_tiles(x), tiles)
+        return total, _outputs(jnp.einsum("pto,pio->pti", tiles, filters), dy.shape)
+
+    zero = jnp.zeros((36, *kernel.shape[2:]))
+    total, dx = lax.scan(one, zero, (_split(x, kernel), _split(dy, kernel)))
+    return dx.reshape(x.shape), _transform(_G.T[::-1], total).reshape(kernel.shape)
+
+
+conv3x3.defvjp(jax.jit(lambda x, kernel: (conv3x3.fun(x, kernel), (x, kernel))), jax.jit(_backward))
+
+
+def _split(x: FeatureMap, kernel: Array) -> Array:
+    """Wide layers take more tiles at once, because each product reads all of their filters."""
+    tiles = max(128, 2 * min(kernel.shape[2:]))
+    return chunked(x, tiles // (_count(x.shape[1]) * _count(x.shape[2])))
+
+
+def _overlapping_tiles(x: FeatureMap) -> Tiles:
+    """B^T d B, for the 6x6 tiles d that start every 4 pixels."""
+    x = lax.optimization_barrier(_pad(x, 1))
+    for axis in (1, 3):  # each pass puts a new axis first
+        stop = x.shape[axis] - 5
+        x = _combine(_BT, [lax.slice_in_dim(x, j, j + stop, 4, axis) for j in range(6)], axis // 2)
+    return x.reshape(36, -1, x.shape[-1])
+
+
+def _plain_tiles(x: FeatureMap) -> Tiles:
+    """A d A^T, for the 4x4 tiles d."""
+    x = lax.optimization_barrier(_pad(x, 0))
+    for axis in (1, 3):
+        x = _combine(_A, [lax.slice_in_dim(x, j, None, 4, axis) for j in range(4)], axis // 2)
+    return x.reshape(36, -1, x.shape[-1])
+
+
+def _outputs(products: Tiles, shape: tuple[int, ...]) -> FeatureMap:
+    """A^T m A for each tile m, joined into images of the height and width in `shape`."""
+    batch, height, width, _ = shape
+    m = products.reshape(6, 6, batch, _count(height), _count(width), -1)
+    m = _combine(_A.T, [m[:, j] for j in range(6)], 4).reshape(6, batch, _count(height), -1)
+    y = _combine(_A.T, list(m), 2).reshape(batch, 4 * _count(height), 4 * _count(width), -1)
+    return y[:, :height, :width]
+
+
+def _transform(matrix: np.ndarray, x: Array) -> Array:
+    """M x M^T for each pair of channels. The rows and columns come out as one axis."""
+    flat = np.kron(matrix, matrix) @ x.reshape(matrix.shape[1] ** 2, -1)
+    return flat.reshape(-1, *x.shape[-2:])
+
+
+def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+    """out[i] = sum over j of matrix[i, j] * parts[j], with i as a new axis at `axis`."""
+    shape = [-1 if n == axis else 1 for n in range(parts[0].ndim + 1)]
+    terms = [matrix[:, j].reshape(shape) * lax.expand_dims(p, [axis]) for j, p in enumerate(parts)]
+    return lax.optimization_barrier(sum(terms[1:], terms[0]))  # fusing two passes repeats work
+
+
+def _pad(x: FeatureMap, border: int) -> FeatureMap:
+    sides = [(border, border + -size % 4) for size in x.shape[1:3]]
+    return jnp.pad(x, [(0, 0), *sides, (0, 0)])
+
+
+def _count(pixels: int) -> int:
+    return -(-pixels // 4)

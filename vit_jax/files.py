@@ -1,0 +1,54 @@
+"""Writing files so that a crash leaves the old content or the new, and never a part."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from etils import epath
+
+from vit_jax.errors import UserError
+
+
+def resolve(path: str | os.PathLike[str]) -> epath.Path:
+    """An absolute local path, or a remote one such as `gs://bucket/run` as it is."""
+    given = epath.Path(path)
+    return given if is_remote(given) else given.expanduser().resolve()
+
+
+def is_remote(path: epath.Path) -> bool:
+    return "://" in os.fspath(path)
+
+
+@contextlib.contextmanager
+def atomic_write(path: epath.Path) -> Iterator[IO[bytes]]:
+    """Yields a file that takes the name `path` only if the block ends without an error."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if not is_remote(path):
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    with atomic_write(path) as file:
+        file.write((json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Restore it from a copy.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
+    return value

@@ -1,0 +1,1 @@
+"""The networks, as stateless Flax modules. Parameter paths are the checkpoint format."""

@@ -1,0 +1,77 @@
+"""The Transformer block, and a stack of them."""
+
+import flax.linen as nn
+from jaxtyping import Array
+
+from vit_jax.config.models import TransformerConfig
+from vit_jax.models.attention import Attention, Tokens
+from vit_jax.models.dropout import Dropout, Seeds
+from vit_jax.models.kernels import Kernels, Mask
+from vit_jax.models.layers import Dense, LayerNorm
+
+
+class FeedForward(nn.Module):
+    config: TransformerConfig
+    kernels: Kernels
+
+    @nn.compact
+    def __call__(self, x: Tokens, seeds: Seeds) -> Tokens:
+        config = self.config
+        x = Dense(config.mlp_dim or 4 * config.width, self.kernels, name="up")(x)
+        x = self.kernels.activate(config.activation, x)
+        x = Dropout(config.dropout, name="dropout")(x, seeds)
+        return Dense(config.width, self.kernels, name="down")(x)
+
+
+class Block(nn.Module):
+    """Attention, then a feed-forward layer, each added to its input.
+
+    pre:    z' = z + MSA(LN(z))        z'' = z' + FFN(LN(z'))
+    post:   z' = LN(z + MSA(z))        z'' = LN(z' + FFN(z'))
+    mixed:  z' = LN(z + MSA(LN(z)))    z'' = LN(z' + FFN(z'))
+    """
+
+    config: TransformerConfig
+    kernels: Kernels
+    drop_rate: float = 0.0
+    rows: int | None = None  # return only the first rows; all of them still serve as keys
+
+    @nn.compact
+    def __call__(self, z: Tokens, seeds: Seeds = None, mask: Mask | None = None) -> Tokens:
+        config, kernels = self.config, self.kernels
+
+        def norm(x: Array, name: str, placements: tuple[str, ...]) -> Array:
+            used = config.norm_placement in placements
+            return LayerNorm(config.epsilon, kernels, name=name)(x) if used else x
+
+        def drop(x: Array, name: str) -> Array:
+            x = Dropout(config.dropout, name=f"{name}_dropout")(x, seeds)
+            return Dropout(self.drop_rate, whole_example=True, name=f"{name}_skip")(x, seeds)
+
+        y = norm(z, "attention_norm", ("pre", "mixed"))
+        y = Attention(config.heads, kernels, name="attention")(y[:, : self.rows], y, mask)
+        z = norm(z[:, : self.rows] + drop(y, "attention"), "attention_post_norm", ("post", "mixed"))
+
+        y = norm(z, "mlp_norm", ("pre",))
+        y = FeedForward(config, kernels, name="mlp")(y, seeds)
+        return norm(z + drop(y, "mlp"), "mlp_post_norm", ("post", "mixed"))
+
+
+class Stack(nn.Module):
+    """`config.depth` blocks. A pre-norm stack ends with a LayerNorm; the others have just had one."""
+
+    config: TransformerConfig
+    kernels: Kernels
+    rows: int | None = None  # how many rows of the output are wanted
+
+    @nn.compact
+    def __call__(self, z: Tokens, seeds: Seeds = None, mask: Mask | None = None) -> Tokens:
+        config = self.config
+        block = nn.remat(Block) if self.kernels.remat else Block
+        for index in range(config.depth):
+            rate = config.stochastic_depth * index / max(config.depth - 1, 1)
+            rows = self.rows if index == config.depth - 1 else None
+            z = block(config, self.kernels, rate, rows, name=f"block{index}")(z, seeds, mask)
+        if config.norm_placement == "pre":
+            z = LayerNorm(config.epsilon, self.kernels, name="norm")(z)
+        return z

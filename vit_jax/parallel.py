@@ -1,0 +1,72 @@
+"""The device mesh, and how arrays are laid out on it."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from vit_jax import runtime
+from vit_jax.errors import UserError
+
+AXIS = "data"
+
+
+def make_mesh(batch: int | None = None) -> Mesh:
+    """All devices in one row. `batch` is the number of examples that they must share equally."""
+    runtime.configure()
+    devices = jax.devices()
+    if batch and batch % len(devices):
+        if devices[0].platform != "cpu" or jax.process_count() > 1:
+            raise UserError(
+                f"config.batch / config.accum_steps ({batch}) must be a multiple of the number "
+                f"of devices ({len(devices)})."
+            )
+        devices = devices[: math.gcd(batch, len(devices))]  # CPU devices share the cores anyway
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def describe(mesh: Mesh) -> str:
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def by_example(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(AXIS))
+
+
+def own_rows(rows: np.ndarray) -> np.ndarray:
+    """This process's share of a batch."""
+    return np.split(rows, jax.process_count())[jax.process_index()]
+
+
+def from_own_rows(mesh: Mesh, tree: Any) -> Any:
+    """Joins each process's share of a batch into arrays that span the mesh."""
+    sharding = by_example(mesh)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
+
+
+def place(tree: Any, shardings: Any) -> Any:
+    """Lays out arrays that every process holds whole."""
+    return jax.tree.map(
+        lambda x, sharding: jax.make_array_from_callback(x.shape, sharding, lambda at: x[at]),
+        tree,
+        jax.tree.broadcast(shardings, tree),
+    )
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array, on every process."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)

@@ -1,0 +1,88 @@
+"""Process-wide settings. Commands apply them before JAX starts; importing applies nothing."""
+
+import contextlib
+import functools
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from vit_jax import allocator
+from vit_jax.errors import UserError
+
+_MAX_CPU_DEVICES = 8  # each device holds a copy of the state and repeats the optimizer's work
+
+
+def cache_dir() -> Path:
+    return platformdirs.user_cache_path("vit_jax")
+
+
+def cores() -> int:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def configure() -> None:
+    """Turns on the compilation cache and the CPU tuning, leaving alone what the user has set."""
+    import jax
+
+    allocator.keep_freed_memory()
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        with contextlib.suppress(OSError):  # a read-only home only costs compilation time
+            folder = cache_dir() / "compiled"
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.jax_num_cpu_devices < 0 and not chosen:  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):  # the caller has started JAX already
+            jax.config.update("jax_num_cpu_devices", _cpu_devices())
+
+
+def program() -> str:
+    """How the user calls us, for messages that give the next command."""
+    if launcher := os.environ.get("VIT_JAX_LAUNCHER"):
+        return launcher
+    return "python -m vit_jax.main" if Path(sys.argv[0]).name == "main.py" else "vit-jax"
+
+
+@contextlib.contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        text = str(error).lower()
+        signs = ("resource_exhausted", "out of memory", "bad_alloc")
+        if isinstance(error, MemoryError) or any(sign in text for sign in signs):
+            raise UserError(
+                "The device ran out of memory. Raise --config.accum_steps, which splits each batch "
+                "into parts; or set --config.remat=true; or, if evaluation failed, lower "
+                "--config.batch_eval."
+            ) from None
+        raise
+
+
+def log_to_stderr() -> None:
+    """Shows the package's messages, unless the caller has given its logger a handler."""
+    logger = logging.getLogger("vit_jax")
+    if not logger.handlers:
+        logger.addHandler(_AboveProgressBar())
+        logger.setLevel(logger.level or logging.INFO)
+        logger.propagate = False
+
+
+def _cpu_devices() -> int:
+    """One XLA device a core, rounded down to a power of two so that it divides usual batches."""
+    return min(_MAX_CPU_DEVICES, 1 << (cores().bit_length() - 1))
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)

@@ -1,0 +1,60 @@
+"""A run's measurements, as `metrics.jsonl` and as TensorBoard events."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+from etils import epath
+
+from vit_jax import files
+
+Row = dict[str, Any]
+
+
+def read_rows(folder: epath.Path) -> list[Row]:
+    """The whole rows. A crash may have torn the last one."""
+    path, rows = folder / "metrics.jsonl", []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
+
+
+class MetricsWriter:
+    """Goes on from `step`: later rows are dropped, because training is about to repeat them."""
+
+    def __init__(self, folder: epath.Path, step: int) -> None:
+        self._path, self._events = folder / "metrics.jsonl", folder / "tensorboard"
+        rows = [row for row in read_rows(folder) if row["step"] <= step]
+        with files.atomic_write(self._path) as file:
+            file.writelines(_line(row) for row in rows)
+        self._events.mkdir(exist_ok=True)
+        for old in list(self._events.glob("events.out.tfevents.*.vit_jax")):
+            old.unlink()
+        self._events /= f"events.out.tfevents.{int(time.time())}.vit_jax"
+        self._add_events(rows, version="brain.Event:2")
+
+    def write(self, row: Row) -> None:
+        with self._path.open("ab") as file:
+            file.write(_line(row))
+        self._add_events([row])
+
+    def _add_events(self, rows: list[Row], version: str | None = None) -> None:
+        """Writes at once. tensorboardX's own writer has a thread, which a full disk would kill."""
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import masked_crc32c
+
+        events = [Event(wall_time=time.time(), file_version=version)] if version else []
+        for row in rows:
+            events.append(Event(wall_time=time.time(), step=row["step"]))
+            for name in row.keys() - {"step"}:
+                events[-1].summary.value.add(tag=name, simple_value=row[name])
+        with self._events.open("ab") as file:
+            for data in (event.SerializeToString() for event in events):
+                for part in (len(data).to_bytes(8, "little"), data):
+                    file.write(part + int(masked_crc32c(part)).to_bytes(4, "little"))
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"

@@ -1,0 +1,131 @@
+"""The workdir of one run. docs/runs.md describes its files."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from vit_jax import files
+from vit_jax.config.parsing import flatten, parse
+from vit_jax.config.schema import FREE_FIELDS, Config
+from vit_jax.errors import UserError
+from vit_jax.storage.card import ModelCard
+from vit_jax.storage.checkpoints import Checkpoints, require_version
+
+FORMAT_VERSION = 1
+_OWN_FILES = ("config.json", "model.json", "metrics.jsonl", "result.json", "checkpoints")
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    def __init__(self, workdir: str | os.PathLike[str]) -> None:
+        self.folder = files.resolve(workdir)
+        self.checkpoints = Checkpoints(self.folder / "checkpoints")
+
+    @classmethod
+    def existing(cls, workdir: str | os.PathLike[str]) -> "Run":
+        run = cls(workdir)
+        if not run.folder.is_dir() or not (run.folder / "run.json").exists():
+            problem = "holds no run" if run.folder.exists() else "does not exist"
+            raise UserError(f"{workdir} {problem}. Give the workdir that training printed.")
+        run.record()
+        return run
+
+    def record(self) -> dict[str, Any]:
+        record = files.read_json(self.folder / "run.json")
+        require_version(record, FORMAT_VERSION, self.folder)
+        return record
+
+    def config(self) -> Config:
+        path = self.folder / "config.json"
+        return parse(Config, files.read_json(path), f"{path}: config")
+
+    def result(self) -> dict[str, Any] | None:
+        """None until the run has finished."""
+        path = self.folder / "result.json"
+        return files.read_json(path) if path.exists() else None
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """Keeps other trainers out. The system drops the lock when its process dies."""
+        if files.is_remote(self.folder):  # object stores have no locks
+            yield
+            return
+        folder = Path(self.folder)
+        lock, owner = filelock.FileLock(folder / ".lock", blocking=False), folder / ".owner"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            who = owner.read_text() if owner.exists() else "another process"
+            raise UserError(
+                f"{folder} is in use by {who}. Stop that run, or choose another --workdir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {folder}: {error.strerror}. Choose another --workdir."
+            ) from None
+        try:
+            owner.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                owner.unlink()
+            lock.release()
+
+    def has_begun(self) -> bool:
+        """False while there is nothing to lose, as after running out of memory at the first step."""
+        metrics = self.folder / "metrics.jsonl"
+        has_rows = metrics.exists() and metrics.stat().length > 0
+        return has_rows or bool(self.checkpoints.steps()) or (self.folder / "result.json").exists()
+
+    def require_config(self, config: Config) -> None:
+        """Refuses a folder that holds anything but a run of this config."""
+        if not (self.folder / "run.json").exists():
+            if taken := [name for name in _OWN_FILES if (self.folder / name).exists()]:
+                raise UserError(
+                    f"{self.folder} holds no run, but it has a {taken[0]} that training would "
+                    "overwrite. Choose another --workdir."
+                )
+        elif self.has_begun():
+            self.record()
+            old, new = (flatten(dataclasses.asdict(c)) for c in (self.config(), config))
+            names = [n for n in old if n in new and old[n] != new[n] and n not in FREE_FIELDS]
+            if names:
+                changes = "; ".join(f"{n} is {old[n]!r} there and {new[n]!r} here" for n in names)
+                raise UserError(
+                    f"{self.folder} holds a run with another config: {changes}. "
+                    "Choose another --workdir, or undo the change to resume."
+                )
+
+    def changes_in(self, data: Mapping[str, str]) -> str:
+        """How some splits' fingerprints differ from those that the run began with, if at all."""
+        old = self.record()["data"]
+        return "; ".join(f"{n} was {old[n]}, and is {data[n]}" for n in data if old[n] != data[n])
+
+    def begin(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> None:
+        if not self.has_begun():
+            record = {"format_version": FORMAT_VERSION, "data": data}
+            files.write_json(self.folder / "run.json", record)
+            card.write(self.folder)
+        elif changes := self.changes_in(data):
+            raise UserError(
+                f"The dataset has changed since {self.folder} began: {changes}. "
+                "Put the data back to resume, or choose another --workdir to start anew."
+            )
+        files.write_json(self.folder / "config.json", dataclasses.asdict(config))
+
+    def reopen(self, parameter_table: str) -> None:
+        """Withdraws the result, in case training has had to go back to an earlier checkpoint."""
+        (self.folder / "result.json").unlink(missing_ok=True)
+        (self.folder / "parameters.txt").write_text(parameter_table + "\n")
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        files.write_json(self.folder / "result.json", result)

@@ -1,0 +1,31 @@
+"""Counts floating-point operations: two for each multiply-add in a product or a convolution."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+def forward_flops(function: Callable[..., Any], *args: Any) -> int:
+    return _count(jax.make_jaxpr(function)(*args).jaxpr)
+
+
+def _count(jaxpr: Any) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            total += 2 * equation.outvars[0].aval.size * _terms(equation)
+        inner = sum(map(_count, core.jaxprs_in_params(equation.params)))
+        total += inner * equation.params.get("length", 1)
+    return total
+
+
+def _terms(equation: Any) -> int:
+    """How many products are summed into each element of the output."""
+    left, right = (operand.aval.shape for operand in equation.invars)
+    numbers = equation.params["dimension_numbers"]
+    if equation.primitive.name == "dot_general":
+        return math.prod(left[axis] for axis in numbers[0][0])
+    return math.prod(right) // right[numbers.rhs_spec[0]]

@@ -1,0 +1,156 @@
+"""The training loop: around the steps it logs, validates, saves and stops."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from vit_jax import parallel
+from vit_jax.data.loader import Batch
+from vit_jax.errors import Interrupted, UserError
+from vit_jax.storage.metrics import MetricsWriter
+from vit_jax.storage.run import Run
+from vit_jax.training.progress import ProgressBar
+from vit_jax.training.signals import stop_requests
+from vit_jax.training.state import TrainState, Tree
+from vit_jax.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class Notes:
+    """What the loop knows besides the state. It is saved with each checkpoint."""
+
+    step: int = 0
+    seconds: float = 0.0  # of all sittings so far
+    losses: list[float] = dataclasses.field(default_factory=list)  # since the last logged row
+    val_accuracy: float | None = None  # the latest
+    best_accuracy: float | None = None
+    best_step: int | None = None
+
+
+def resume(run: Run, trainer: Trainer) -> tuple[TrainState, Notes] | None:
+    """The newest whole checkpoint, on the trainer's devices."""
+    found = run.checkpoints.load_newest_whole(trainer.shapes._asdict())
+    if found is None:
+        return None
+    return parallel.place(TrainState(**found[0]), trainer.shardings), Notes(**found[1])
+
+
+class Loop:
+    """Args:
+    validate: scores some weights on the validation split, if there is one.
+    began: when this sitting began, by `time.monotonic`.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: Run,
+        notes: Notes,
+        validate: Callable[[Tree], dict[str, float]] | None,
+        began: float,
+    ) -> None:
+        self.trainer, self.run, self.notes, self.validate = trainer, run, notes, validate
+        self._origin = began - notes.seconds
+        self._mark = notes.step, time.monotonic()  # where the speed is measured from
+        self._seconds_per_flop: float | None = None
+        self._writer = MetricsWriter(run.folder, notes.step)
+        self._bar = ProgressBar(notes.step, trainer.total_steps, "images")
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def fit(self, state: TrainState, batches: Iterator[Batch]) -> TrainState:
+        config, notes = self.trainer.config, self.notes
+        with stop_requests() as should_stop, contextlib.closing(self._bar), self._saving():
+            for step, state, metrics in self.trainer.steps(state, batches, notes.step):  # noqa: B020
+                notes.step = step
+                notes.losses.append(metrics["train_loss"])  # type: ignore[arg-type]
+                validating = self.validate is not None and self._due(config.eval_every)
+                if validating or self._due(config.progress_every):
+                    self._log(state, validating)
+                stopping = should_stop() and step < self.trainer.total_steps
+                if stopping or self._due(config.checkpoint_every) or notes.best_step == step:
+                    self._save(state)
+                if stopping:
+                    raise Interrupted(f"Stopped and saved at step {step:,}.")
+        return state
+
+    def _due(self, every: int) -> bool:
+        step = self.notes.step
+        return step == self.trainer.total_steps or (every > 0 and step % every == 0)
+
+    def _log(self, state: TrainState, validating: bool) -> None:
+        trainer, notes, step = self.trainer, self.notes, self.notes.step
+        self._fetch_losses()
+        (first, since), now = self._mark, time.monotonic()
+        flops = trainer.flops(step)
+        row = {
+            "step": step,
+            "train_loss": float(np.mean(notes.losses)),
+            "epoch": step * trainer.config.batch / trainer.examples,
+            "train_flops": flops,
+            "seconds": round(self.seconds(), 2),
+            "examples_per_second": round((step - first) * trainer.config.batch / (now - since), 1),
+        }
+        pace = (now - since) / (flops - trainer.flops(first))
+        self._seconds_per_flop = min(
+            0.8 * (self._seconds_per_flop or pace) + 0.2 * pace, 1.5 * pace
+        )
+        left = self._seconds_per_flop * (trainer.flops(trainer.total_steps) - flops)
+        self._bar.update(step, row["train_loss"], row["examples_per_second"], left)
+        if validating and self.validate:
+            scores = self.validate(state.weights)
+            self._require_finite(np.isfinite(scores["loss"]))
+            row |= {"val_accuracy": scores["accuracy"], "val_loss": scores["loss"]}
+            log.info(f"Step {step:,}: validation accuracy {scores['accuracy']:.2%}")
+            notes.val_accuracy = scores["accuracy"]
+            if notes.best_accuracy is None or scores["accuracy"] > notes.best_accuracy:
+                notes.best_accuracy, notes.best_step = scores["accuracy"], step
+        self._writer.write(row)
+        notes.losses.clear()
+        self._mark = step, time.monotonic()
+
+    def _save(self, state: TrainState) -> None:
+        self._fetch_losses()
+        weights = jax.tree.leaves(state.variables)
+        self._require_finite(all(np.isfinite(parallel.to_host(x)).all() for x in weights))
+        self.notes.seconds = self.seconds()
+        self._prune()
+        self.run.checkpoints.save(self.notes.step, state._asdict(), dataclasses.asdict(self.notes))
+        self._saved_best = self.notes.best_step
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """However the block ends, a save in flight is finished first."""
+        self._saved_best = self.notes.best_step
+        self._prune()
+        try:
+            yield
+        finally:
+            self._prune()
+
+    def _prune(self) -> None:
+        self.run.checkpoints.prune(self.trainer.config.keep_checkpoints, {self._saved_best})
+
+    def _fetch_losses(self) -> None:
+        """The one place where the loop waits for the device."""
+        self.notes.losses = [float(loss) for loss in jax.device_get(self.notes.losses)]
+        self._require_finite(bool(np.isfinite(self.notes.losses).all()))
+
+    def _require_finite(self, is_finite: bool) -> None:
+        if not is_finite:
+            self.run.checkpoints.wait()
+            steps = self.run.checkpoints.steps()
+            kept = f"The last good checkpoint, of step {steps[-1]:,}, is kept. " if steps else ""
+            rate = "optimizer.muon_lr and " if self.trainer.config.optimizer.name == "muon" else ""
+            raise UserError(
+                f"The loss became NaN or infinite by step {self.notes.step:,}, so training stopped. "
+                f"{kept}Lower {rate}base_lr or set grad_norm_clip, in a new --workdir."
+            )
