@@ -35,6 +35,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, list[str]]:
     train = add("train", "train a model, or resume its run")
     train.add_argument("--config", required=True, help="FILE.py or FILE.py:PRESET")
     train.add_argument("--workdir", help="where the run is kept (default: a folder under runs/)")
+    train.add_argument("--profile", action="store_true", help="trace a few steps into the workdir")
     train.epilog = "Set any field with --config.FIELD=VALUE, as in --config.model.depth=4."
 
     evaluate = add("evaluate", "score a trained model on the test set")

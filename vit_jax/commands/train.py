@@ -1,13 +1,15 @@
 """`vit-jax train`, and `vit_jax.train`."""
 
+import collections
 import dataclasses
+import itertools
 import json
 import logging
 import os
 import shlex
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -20,14 +22,12 @@ from vit_jax.config.loading import freeze, load_config, split_spec
 from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.data import catalog
-from vit_jax.data.loader import ImageLoader, Order
-from vit_jax.data.preprocessing import choose_preprocessing, sample_pixels, with_statistics
 from vit_jax.data.source import Source
-from vit_jax.storage.card import ModelCard
 from vit_jax.storage.run import Run
-from vit_jax.training.evaluation import compile_forward, predict_all
 from vit_jax.training.loop import Loop, Notes, resume
+from vit_jax.training.profiling import profiled
 from vit_jax.training.progress import duration
+from vit_jax.training.setup import Setup
 from vit_jax.training.state import Tree
 from vit_jax.training.trainer import Trainer
 
@@ -48,7 +48,7 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
     return run_training(frozen, workdir or Path("runs", f"{frozen.model.kind}-{_digest(frozen)}"))
 
 
-def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> None:
+def command(config: str, overrides: Mapping[str, str], workdir: str | None, profile: bool) -> None:
     values = load_config(config)
     frozen = freeze(values, overrides)
     if workdir is None:
@@ -57,27 +57,24 @@ def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> N
         workdir = str(
             Path("runs", "-".join(filter(None, (PureWindowsPath(path).stem, preset, variant))))
         )
-    run_training(frozen, workdir)
+    run_training(frozen, workdir, profile)
 
 
-def run_training(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def run_training(
+    config: Config, workdir: str | os.PathLike[str], profile: bool = False
+) -> dict[str, Any]:
     began = time.monotonic()
     runtime.log_to_stderr()
     run = Run(workdir)
     run.require_config(config)
-    mesh = parallel.make_mesh(config.batch // config.accum_steps)
-    dataset = catalog.open_dataset(config.dataset)
-    splits = catalog.divide(dataset, config)
-    preprocessing = choose_preprocessing(dataset, config.image_size)
-    sample = sample_pixels(splits.train, preprocessing)
-    card = ModelCard(config.model, dataset.class_names, with_statistics(preprocessing, sample))
-    trainer = Trainer(config, card, mesh, len(splits.train))
+    setup = Setup.of(config)
+    trainer, splits = setup.trainer, setup.splits
     _introduce(trainer, splits, workdir)
 
     with run.owned(), runtime.explaining_memory_errors():
         run.require_config(config)  # again, now that nobody else can change the folder
-        run.begin(config, card, splits.fingerprints())
-        state, notes = resume(run, trainer) or (trainer.initial_state(sample), Notes())
+        run.begin(config, trainer.card, splits.fingerprints())
+        state, notes = resume(run, trainer) or (setup.initial_state(), Notes())
         result = run.result() if notes.step == trainer.total_steps else None
         if result:
             log.info("This run has already finished.")
@@ -85,24 +82,15 @@ def run_training(config: Config, workdir: str | os.PathLike[str]) -> dict[str, A
             if notes.step:
                 log.info(f"Resuming from step {notes.step:,}.")
             run.reopen(_parameter_table(trainer))
-            loop = Loop(trainer, run, notes, _validator(trainer, splits.val), began)
-            order = Order(len(splits.train), config.batch, config.seed)
-            loader = ImageLoader(splits.train, card.preprocessing, mesh)
-            state = loop.fit(state, loader.shuffled(order, notes.step, config.augment.resized_crop))
+            loop = Loop(trainer, run, notes, setup.validate, began)
+            states = loop.steps(state, setup.batches(notes.step))
+            if profile:
+                states = profiled(states, run.folder / "tensorboard")
+            state = collections.deque(itertools.chain([state], states), maxlen=1).pop()
             result = _score(trainer, loop, state.weights, splits.test)
             run.finish(result)
     _summarize(result, workdir)
     return {**result, "workdir": os.fspath(workdir)}
-
-
-def _validator(trainer: Trainer, source: Source) -> Callable[[Tree], dict[str, float]] | None:
-    if not len(source):
-        return None
-    card, mesh, batch = trainer.card, trainer.mesh, trainer.config.batch_eval
-    execution = trainer.execution
-    forward = compile_forward(card.network(execution.kernels), card.preprocessing, execution, mesh)
-    loader = ImageLoader(source, card.preprocessing, mesh)
-    return lambda weights: predict_all(forward, weights, loader.in_order(batch)).scores()
 
 
 def _score(trainer: Trainer, loop: Loop, weights: Tree, test: Source) -> dict[str, Any]:
@@ -135,13 +123,14 @@ def _introduce(trainer: Trainer, splits: catalog.Splits, workdir: str | os.PathL
     config, steps = trainer.config, trainer.total_steps
     dtype = trainer.execution.kernels.dtype
     family = {"vit": "ViT", "resnet": "ResNet"}[config.model.kind]
+    epochs, classes = steps * config.batch / trainer.examples, len(trainer.card.class_names)
     log.info(
         f"Device    {parallel.describe(trainer.mesh)}, {dtype}, jax {jax.__version__}\n"
         f"Data      {config.dataset}: {len(splits.train):,} training, {len(splits.val):,} "
-        f"validation and {len(splits.test):,} test images, {len(trainer.card.class_names)} classes\n"
+        f"validation and {len(splits.test):,} test images, {classes} classes\n"
         f"Model     {family} with {trainer.parameters:,} parameters\n"
         f"Training  {steps:,} steps of {config.batch} images "
-        f"({steps * config.batch / trainer.examples:.1f} epochs, {trainer.flops(steps):.2e} FLOPs)\n"
+        f"({epochs:.1f} epochs, {trainer.flops(steps):.2e} FLOPs)\n"
         f"Workdir   {workdir}"
     )
 

@@ -38,11 +38,14 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
     name, preset = split_spec(os.fspath(spec))
     path = _find(name)
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
+        module = runpy.run_path(str(path))
+        get_config, presets = module.get("get_config"), module.get("PRESETS")
         if get_config is None:
             raise UserError(f"{path} must define get_config(), which returns the config.")
         if preset and not inspect.signature(get_config).parameters:
             raise UserError(f"{path} has no presets. Leave out ':{preset}'.")
+        if preset and presets and preset not in presets:
+            raise UserError(f"{path.name} has no preset {preset!r}. {suggestion(preset, presets)}")
         config = get_config(preset) if preset else get_config()
     except UserError:
         raise

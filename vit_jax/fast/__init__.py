@@ -57,5 +57,5 @@ def choose(
     if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    kernels = CpuKernels(remat=remat, skip_unread_rows=True)
+    kernels = CpuKernels(jnp.dtype(dtype), remat, skip_unread_rows=True)
     return Execution(kernels, True, max(1, _CACHED_FLOATS // floats), options)

@@ -58,7 +58,7 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    """`config.depth` blocks. A pre-norm stack ends with a LayerNorm; the others have just had one."""
+    """`config.depth` blocks. Pre-norm ones leave a sum, so a last LayerNorm follows."""
 
     config: TransformerConfig
     kernels: Kernels

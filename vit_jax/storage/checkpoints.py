@@ -5,9 +5,11 @@ and a JSON record with every array's shape, type and CRC-32.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -29,6 +31,23 @@ class Damaged(UserError):
     pass
 
 
+@functools.cache
+def _orbax() -> Any:
+    """Imports Orbax, and quietens it: it logs each failure, with tracebacks, before raising it."""
+    import orbax.checkpoint
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return "orbax" not in record.pathname
+
+    def on_unraisable(failure: Any, previous: Any = sys.unraisablehook) -> None:
+        if str(failure.exc_value) != "Event loop is closed":  # reads that outlive a failed one
+            previous(failure)
+
+    logging.getLogger("absl").addFilter(is_from_elsewhere)
+    sys.unraisablehook = on_unraisable
+    return orbax.checkpoint
+
+
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
@@ -40,8 +59,7 @@ class Checkpoints:
 
     def save(self, step: int, items: Mapping[str, Tree], notes: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied. The write goes on until `wait` returns."""
-        import orbax.checkpoint as ocp
-
+        ocp = _orbax()
         flat = {name: by_path(tree) for name, tree in items.items()}
         record = {
             "format_version": FORMAT_VERSION,
@@ -135,8 +153,7 @@ def by_path(tree: Tree) -> dict[str, Any]:
 
 
 def _read_item(path: epath.Path, described: dict[str, Any], template: Tree) -> Tree:
-    import orbax.checkpoint as ocp
-
+    ocp = _orbax()
     wanted = by_path(template)
     shapes = {name: tuple(entry["shape"]) for name, entry in described.items()}
     if odd := set(shapes.items()) ^ {(name, tuple(x.shape)) for name, x in wanted.items()}:

@@ -81,7 +81,7 @@ class Run:
             lock.release()
 
     def has_begun(self) -> bool:
-        """False while there is nothing to lose, as after running out of memory at the first step."""
+        """False while there is nothing to lose, as when the first step ran out of memory."""
         metrics = self.folder / "metrics.jsonl"
         has_rows = metrics.exists() and metrics.stat().length > 0
         return has_rows or bool(self.checkpoints.steps()) or (self.folder / "result.json").exists()

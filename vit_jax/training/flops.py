@@ -15,6 +15,8 @@ def forward_flops(function: Callable[..., Any], *args: Any) -> int:
 def _count(jaxpr: Any) -> int:
     total = 0
     for equation in jaxpr.eqns:
+        if equation.params.get("name") == "_resize":  # of the positions: once a batch, not an image
+            continue
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             total += 2 * equation.outvars[0].aval.size * _terms(equation)
         inner = sum(map(_count, core.jaxprs_in_params(equation.params)))

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from vit_jax import parallel
 from vit_jax.data.loader import Batch
 from vit_jax.errors import Interrupted, UserError
-from vit_jax.storage.metrics import MetricsWriter
+from vit_jax.storage.metrics import MetricsWriter, Row
 from vit_jax.storage.run import Run
 from vit_jax.training.progress import ProgressBar
 from vit_jax.training.signals import stop_requests
@@ -28,7 +29,7 @@ class Notes:
 
     step: int = 0
     seconds: float = 0.0  # of all sittings so far
-    losses: list[float] = dataclasses.field(default_factory=list)  # since the last logged row
+    losses: list[Any] = dataclasses.field(default_factory=list)  # since the last logged row
     val_accuracy: float | None = None  # the latest
     best_accuracy: float | None = None
     best_step: int | None = None
@@ -43,9 +44,11 @@ def resume(run: Run, trainer: Trainer) -> tuple[TrainState, Notes] | None:
 
 
 class Loop:
-    """Args:
-    validate: scores some weights on the validation split, if there is one.
-    began: when this sitting began, by `time.monotonic`.
+    """One sitting of a run, from the step in `notes` on.
+
+    Args:
+      validate: scores some weights on the validation split, if there is one.
+      began: when this sitting began, by `time.monotonic`.
     """
 
     def __init__(
@@ -58,20 +61,23 @@ class Loop:
     ) -> None:
         self.trainer, self.run, self.notes, self.validate = trainer, run, notes, validate
         self._origin = began - notes.seconds
-        self._mark = notes.step, time.monotonic()  # where the speed is measured from
-        self._seconds_per_flop: float | None = None
+        self._saved_best = notes.best_step
+        self._mark: tuple[int, float] | None = None  # the step and time that speed is measured from
         self._writer = MetricsWriter(run.folder, notes.step)
         self._bar = ProgressBar(notes.step, trainer.total_steps, "images")
 
     def seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def fit(self, state: TrainState, batches: Iterator[Batch]) -> TrainState:
+    def steps(self, state: TrainState, batches: Iterator[Batch]) -> Iterator[TrainState]:
+        """Trains to the end, and yields the state after each step."""
         config, notes = self.trainer.config, self.notes
+        steps = self.trainer.steps(state, batches, notes.step)
         with stop_requests() as should_stop, contextlib.closing(self._bar), self._saving():
-            for step, state, metrics in self.trainer.steps(state, batches, notes.step):  # noqa: B020
+            for step, state, metrics in steps:
+                self._mark = self._mark or (notes.step, time.monotonic())  # compiling is over
                 notes.step = step
-                notes.losses.append(metrics["train_loss"])  # type: ignore[arg-type]
+                notes.losses.append(metrics["train_loss"])
                 validating = self.validate is not None and self._due(config.eval_every)
                 if validating or self._due(config.progress_every):
                     self._log(state, validating)
@@ -80,42 +86,47 @@ class Loop:
                     self._save(state)
                 if stopping:
                     raise Interrupted(f"Stopped and saved at step {step:,}.")
-        return state
+                yield state
 
     def _due(self, every: int) -> bool:
         step = self.notes.step
         return step == self.trainer.total_steps or (every > 0 and step % every == 0)
 
     def _log(self, state: TrainState, validating: bool) -> None:
-        trainer, notes, step = self.trainer, self.notes, self.notes.step
         self._fetch_losses()
-        (first, since), now = self._mark, time.monotonic()
+        row = self._training_row()
+        if validating:
+            row |= self._validation_row(state)
+        self._writer.write(row)
+        self.notes.losses.clear()
+        self._mark = self.notes.step, time.monotonic()
+
+    def _training_row(self) -> Row:
+        assert self._mark
+        trainer, step, batch = self.trainer, self.notes.step, self.trainer.config.batch
+        first, seconds = self._mark[0], time.monotonic() - self._mark[1]
+        loss, speed = float(np.mean(self.notes.losses)), (step - first) * batch / seconds
         flops = trainer.flops(step)
-        row = {
+        work_left = (trainer.flops(trainer.total_steps) - flops) / (flops - trainer.flops(first))
+        self._bar.update(step, loss, speed, seconds * work_left)
+        return {
             "step": step,
-            "train_loss": float(np.mean(notes.losses)),
-            "epoch": step * trainer.config.batch / trainer.examples,
+            "train_loss": loss,
+            "epoch": step * batch / trainer.examples,
             "train_flops": flops,
             "seconds": round(self.seconds(), 2),
-            "examples_per_second": round((step - first) * trainer.config.batch / (now - since), 1),
+            "examples_per_second": round(speed, 1),
         }
-        pace = (now - since) / (flops - trainer.flops(first))
-        self._seconds_per_flop = min(
-            0.8 * (self._seconds_per_flop or pace) + 0.2 * pace, 1.5 * pace
-        )
-        left = self._seconds_per_flop * (trainer.flops(trainer.total_steps) - flops)
-        self._bar.update(step, row["train_loss"], row["examples_per_second"], left)
-        if validating and self.validate:
-            scores = self.validate(state.weights)
-            self._require_finite(np.isfinite(scores["loss"]))
-            row |= {"val_accuracy": scores["accuracy"], "val_loss": scores["loss"]}
-            log.info(f"Step {step:,}: validation accuracy {scores['accuracy']:.2%}")
-            notes.val_accuracy = scores["accuracy"]
-            if notes.best_accuracy is None or scores["accuracy"] > notes.best_accuracy:
-                notes.best_accuracy, notes.best_step = scores["accuracy"], step
-        self._writer.write(row)
-        notes.losses.clear()
-        self._mark = step, time.monotonic()
+
+    def _validation_row(self, state: TrainState) -> Row:
+        assert self.validate
+        notes, scores = self.notes, self.validate(state.weights)
+        self._require_finite(np.isfinite(scores["loss"]))
+        notes.val_accuracy = scores["accuracy"]
+        log.info(f"Step {notes.step:,}: validation accuracy {notes.val_accuracy:.2%}")
+        if notes.best_accuracy is None or notes.val_accuracy > notes.best_accuracy:
+            notes.best_accuracy, notes.best_step = notes.val_accuracy, notes.step
+        return {"val_accuracy": scores["accuracy"], "val_loss": scores["loss"]}
 
     def _save(self, state: TrainState) -> None:
         self._fetch_losses()
@@ -129,7 +140,6 @@ class Loop:
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
         """However the block ends, a save in flight is finished first."""
-        self._saved_best = self.notes.best_step
         self._prune()
         try:
             yield
@@ -151,6 +161,6 @@ class Loop:
             kept = f"The last good checkpoint, of step {steps[-1]:,}, is kept. " if steps else ""
             rate = "optimizer.muon_lr and " if self.trainer.config.optimizer.name == "muon" else ""
             raise UserError(
-                f"The loss became NaN or infinite by step {self.notes.step:,}, so training stopped. "
+                f"The loss became NaN or infinite by step {self.notes.step:,}: training stopped. "
                 f"{kept}Lower {rate}base_lr or set grad_norm_clip, in a new --workdir."
             )

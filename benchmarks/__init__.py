@@ -1,0 +1,1 @@
+"""Measurements against PyTorch. docs/performance.md has the commands and the results."""

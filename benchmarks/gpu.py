@@ -1,0 +1,171 @@
+"""Checks and times the accelerator path on one GPU. It is sized for ten minutes on an H100.
+
+python -m benchmarks.gpu [--out=FILE.json] [--only check timm cifar] [--smoke]
+
+check  bfloat16 and cuDNN attention against plain float32: logits and gradients
+timm   ViT-S/16, ViT-B/16 and ResNet-50 beside timm under torch.compile
+cifar  wall time to 90% and to 94% on CIFAR-10
+--smoke runs all three at a tiny size, on any device; its figures mean nothing.
+"""
+
+import argparse
+import dataclasses
+import functools
+import importlib.util
+import os
+import statistics
+import tempfile
+from typing import Any
+
+from benchmarks import cli_runs, workers
+from benchmarks.workers import Worker
+from vit_jax.config.loading import default_config, freeze
+
+TIMM_NAMES = {
+    "ViT-S/16": "vit_small_patch16_224",
+    "ViT-B/16": "vit_base_patch16_224",
+    "ResNet-50": "resnet50",
+}
+PEAK_FLOPS = {"H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense bfloat16
+CIFAR_RUNS = {  # target -> ever larger runs of configs/resnet_cifar.py:full
+    0.90: [["--config.epochs=4"], ["--config.epochs=8"]],
+    0.94: [["--config.epochs=16"], ["--config.epochs=32"]],
+}
+
+
+def check(smoke: bool) -> dict[str, Any]:
+    import jax
+    import numpy as np
+    import optax
+
+    from vit_jax import fast, parallel
+    from vit_jax.config.models import MODELS
+    from vit_jax.models.kernels import Kernels
+    from vit_jax.models.network import Network
+
+    def outcome(network: Network, variables: Any, images: Any) -> tuple[Any, Any]:
+        def loss(params: Any) -> tuple[Any, Any]:
+            seeds = np.zeros(len(images), np.uint32)
+            output, _ = network.apply({**variables, "params": params}, images, seeds, mutable=True)
+            labels = np.arange(len(images)) % 10
+            return optax.losses.softmax_cross_entropy_with_integer_labels(
+                output.logits, labels
+            ).mean(), output.logits
+
+        return jax.grad(loss, has_aux=True)(variables["params"])
+
+    def error(ours: Any, exact: Any) -> float:
+        return float(optax.tree.norm(optax.tree.sub(ours, exact)) / optax.tree.norm(exact))
+
+    results, mesh, random = {}, parallel.make_mesh(), np.random.default_rng(0)
+    for name, depth, side in (("ViT-S/16", 2, 224), ("ResNet-20", 8, 32)):
+        model, size = dataclasses.replace(MODELS[name], depth=depth), (32 if smoke else side,) * 2
+        images = random.standard_normal((16, *size, 3), np.float32)
+        kernels = fast.choose(mesh, model, size, "bfloat16").kernels
+        plain, quick = Network(model, 10, size, Kernels()), Network(model, 10, size, kernels)
+        variables = jax.jit(plain.init)(jax.random.key(0), images)
+        head = variables["params"]["head"]
+        head["kernel"] = 0.05 * random.standard_normal(head["kernel"].shape, np.float32)
+        with jax.default_matmul_precision("highest"):
+            exact = jax.jit(functools.partial(outcome, plain))(variables, images)
+        gradients, logits = map(
+            error, jax.jit(functools.partial(outcome, quick))(variables, images), exact
+        )
+        results[name] = {
+            "kernels": type(kernels).__name__,
+            "logits": logits,
+            "gradients": gradients,
+        }
+        print(f"{name} cut to depth {depth}, relative errors: {results[name]}", flush=True)
+        # bfloat16 has 8 bits, and its rounding also flips ReLUs, which moves gradients further.
+        if not (logits < 0.03 and gradients < 0.3):
+            raise SystemExit("The fast path is further from float32 than rounding explains.")
+    return results
+
+
+def beside_timm(smoke: bool) -> dict[str, Any]:
+    results = {}
+    for name in ["ViT-S/16"] if smoke else TIMM_NAMES:
+        config, steps = default_config(name), 1 if smoke else 20
+        config.update(dataset="noise", image_size=224, batch=2 if smoke else 256, val_fraction=0)
+        config.update(
+            total_steps=10_000, progress_every=steps, checkpoint_every=0, weight_decay=0.05
+        )
+        config.augment.flip = "random"
+        if smoke:
+            config.model.depth = 1
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = _race(config, TIMM_NAMES[name], folder, steps, smoke)
+        print(f"{name}: {results[name]}", flush=True)
+    return results
+
+
+def _race(config: Any, timm_name: str, folder: str, steps: int, smoke: bool) -> dict[str, Any]:
+    with Worker("jax_worker", dataclasses.asdict(freeze(config))) as ours:
+        job, result = ours.ask("for_torch", folder), ours.ask("describe")
+        turns = {"ours": functools.partial(ours.ask, "speed", steps)}
+        if importlib.util.find_spec("timm") is None:
+            print("timm is not installed, so there is no comparison: pip install timm")
+            speeds = {"ours": workers.interleave(turns, 4)["ours"][1:]}
+        else:
+            device = "cpu" if "cpu" in result["devices"] else "cuda"
+            job |= {"model": timm_name, "compile": not smoke, "device": device}
+            with Worker("torch_worker", job) as theirs:
+                turns["timm"] = functools.partial(theirs.ask, "speed", steps)
+                workers.interleave(turns, 1)  # compiles
+                speeds = workers.interleave(turns, 3)
+            result["ratio"] = workers.ratio(speeds["ours"], speeds["timm"])
+    result["images_per_second"] = {name: statistics.median(x) for name, x in speeds.items()}
+    if peaks := [peak for card, peak in PEAK_FLOPS.items() if card in result["devices"]]:
+        rate = result["images_per_second"]["ours"] * result["flops_per_image"]
+        result["share_of_peak"] = rate / peaks[0]
+    return result
+
+
+def cifar(smoke: bool) -> dict[str, Any]:
+    results = {}
+    light = ["--config.augment.cutout=0", "--config.augment.crop=2", "--config.eval_every=0"]
+    tiny = [
+        "--config.dataset=fashion_mnist_sample",
+        "--config.model.widths=8,8,8",
+        "--config.total_steps=2",
+    ]
+    for target, ladder in CIFAR_RUNS.items():
+        for flags in ladder[:1] if smoke else ladder:
+            run = cli_runs.whole_run(
+                "configs/resnet_cifar.py:full", light + (tiny if smoke else flags)
+            )
+            results[f"{target:.0%}"] = {
+                **run,
+                "flags": flags,
+                "reached": run["test_accuracy"] >= target,
+            }
+            if run["val_accuracy"] >= target:
+                break
+        print(f"To {target:.0%}: {results[f'{target:.0%}']}", flush=True)
+    return results
+
+
+def main(argv: list[str] | None = None) -> None:
+    parts = {"check": check, "timm": beside_timm, "cifar": cifar}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--out", help="a JSON file for the results")
+    options, results = parser.parse_args(argv), {}
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    if not options.smoke:
+        from vit_jax import parallel
+
+        if parallel.platform(parallel.make_mesh()) != "gpu":
+            raise SystemExit("JAX sees no GPU. Install the `cuda` extra, or pass --smoke.")
+    for name in options.only:
+        results[name] = parts[name](options.smoke)
+        workers.save(options.out, results)
+
+
+if __name__ == "__main__":
+    main()

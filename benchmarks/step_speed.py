@@ -1,0 +1,106 @@
+"""Our training loop beside PyTorch's on the CPU: speed, memory, and time to the first step.
+
+python -m benchmarks.step_speed [--torch-python=PATH] [--out=FILE.json] [CONFIG...]
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any
+
+from benchmarks import cli_runs, workers
+from benchmarks.workers import Worker
+from vit_jax.config.loading import freeze, load_config
+
+STEPS_A_TURN = {  # a few seconds each
+    "configs/vit_cifar.py:bench": 4,
+    "configs/resnet_cifar.py:resnet18": 2,
+    "configs/resnet_cifar.py:resnet20": 12,
+}
+
+
+def measure(
+    config: str, options: argparse.Namespace, stack: contextlib.ExitStack
+) -> dict[str, Any]:
+    folder, steps = stack.enter_context(tempfile.TemporaryDirectory()), STEPS_A_TURN.get(config, 4)
+    cache = f"{folder}/jax"
+    starts = {
+        f"ours {name}": cli_runs.seconds_to_first_step(config, [], cache)
+        for name in ("cold", "cached")
+    }
+    fields = dataclasses.asdict(freeze(load_config(config), {"progress_every": str(steps)}))
+    with Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache) as helper:
+        job = helper.ask("for_torch", folder)  # in a process whose memory is not counted
+
+    def start_torch(name: str, compiled: bool) -> Worker:
+        spec, inductor = {**job, "compile": compiled}, f"{folder}/inductor"
+        worker = Worker(
+            "torch_worker", spec, options.torch_python, TORCHINDUCTOR_CACHE_DIR=inductor
+        )
+        stack.enter_context(worker).ask("speed", 1)
+        starts[name] = time.perf_counter() - worker.started
+        return worker
+
+    start_torch("compiled cold", compiled=True).__exit__()
+    rivals = {
+        "eager": start_torch("eager", False),
+        "compiled": start_torch("compiled cached", True),
+    }
+    ours = stack.enter_context(Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache))
+    everyone = {"ours": ours, **rivals}
+    turns = {name: functools.partial(one.ask, "speed", steps) for name, one in everyone.items()}
+    workers.interleave(turns, 1)  # warms up
+    peaks = {name: one.ask("peak") for name, one in everyone.items()}
+    turns["bare"] = functools.partial(ours.ask, "bare_speed", steps)
+    speeds = workers.interleave(turns, options.rounds)
+
+    best = max(rivals, key=lambda name: statistics.median(speeds[name]))
+    return {
+        **ours.ask("describe"),
+        "torch": rivals[best].ask("version"),
+        "images_per_second": speeds,
+        "faster_torch": best,
+        "ratio": workers.ratio(speeds["ours"], speeds[best]),
+        "loop_over_bare": workers.ratio(speeds["ours"], speeds["bare"]),
+        "peak_megabytes": peaks,
+        "first_step_seconds": starts,
+        "matmul_flops": max(one.ask("matmul_rate") for one in (ours, rivals["eager"])),
+    }
+
+
+def report(config: str, result: dict[str, Any]) -> None:
+    print(f"\n{config}  (jax {result['jax']}, torch {result['torch']})")
+    print(f"  {'':10}{'images/s':>10}{'of matmul rate':>16}{'peak MB':>10}")
+    for name, peak in result["peak_megabytes"].items():
+        speed = statistics.median(result["images_per_second"][name])
+        share = speed * result["flops_per_image"] / result["matmul_flops"]
+        print(f"  {name:10}{speed:10.1f}{share:16.0%}{peak:10,.0f}")
+    starts = ", ".join(f"{name} {s:.1f} s" for name, s in result["first_step_seconds"].items())
+    print(f"  ours / PyTorch {result['faster_torch']}: {workers.spread(result['ratio'])}")
+    print(f"  whole loop / bare step: {workers.spread(result['loop_over_bare'])}")
+    print(f"  matmul rate: {result['matmul_flops'] / 1e9:.0f} GFLOP/s")
+    print(f"  first step: {starts}", flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("configs", nargs="*", default=list(STEPS_A_TURN))
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python that has PyTorch")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--out", help="a JSON file for the results")
+    options, results = parser.parse_args(argv), {}
+    print(workers.machine())
+    for config in options.configs:
+        with contextlib.ExitStack() as stack:
+            results[config] = measure(config, options, stack)
+        report(config, results[config])
+        workers.save(options.out, results)
+
+
+if __name__ == "__main__":
+    main()

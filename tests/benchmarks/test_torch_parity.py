@@ -1,0 +1,101 @@
+"""The benchmark's PyTorch networks are our networks."""
+
+import dataclasses
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from flax import traverse_util
+
+from tests.helpers import TINY, assert_close, random_network
+from vit_jax import fast, parallel
+from vit_jax.config.loading import freeze, load_config
+from vit_jax.config.schema import AugmentConfig
+from vit_jax.data.loader import Batch
+from vit_jax.models.kernels import Kernels
+from vit_jax.training.gradients import make_gradients
+from vit_jax.training.tasks import ImageClassification
+
+pytestmark = pytest.mark.torch
+torch = pytest.importorskip("torch")
+
+from benchmarks import gpu, step_speed, time_to_accuracy, torch_models  # noqa: E402
+
+
+def _in_torch_layout(params):
+    state = {}
+    for path, value in traverse_util.flatten_dict(jax.device_get(params), sep=".").items():
+        name = re.sub(r"backbone\.|encoder\.|attention\.|mlp\.", "", path)
+        name = re.sub(r"^block|^(?=stage)", "blocks.", re.sub("kernel|scale", "weight", name))
+        if path.endswith("kernel"):
+            value = value.T if value.ndim == 2 else value.transpose(3, 2, 0, 1)
+        state[name] = value
+    for name in [name for name in state if ".query." in name]:
+        parts = [state.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        state[name.replace("query", "qkv")] = np.concatenate(parts)
+    return state
+
+
+@pytest.mark.parametrize("name", [*step_speed.STEPS_A_TURN, "configs/vit_cifar.py"])
+def test_same_logits_and_gradients_from_the_same_weights(name):
+    model, mesh = freeze(load_config(name)).model, parallel.make_mesh(2)
+    execution = fast.choose(mesh, model, (32, 32))
+    network, variables, images = random_network(model, (32, 32, 3), 10, 4, execution.kernels)
+    labels, params = np.arange(4), variables.pop("params")
+
+    rival = torch_models.build(dataclasses.asdict(model), [32, 32, 3], 10).double()
+    weights = _in_torch_layout(params)
+    assert weights.keys() == dict(rival.named_parameters()).keys()
+    rival.load_state_dict({k: torch.tensor(v) for k, v in weights.items()}, strict=False)
+    logits = rival(torch.tensor(images).double().permute(0, 3, 1, 2))
+    torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).backward()
+
+    seeds, plain = np.zeros(4, np.uint32), network.clone(kernels=Kernels())
+    apply = jax.jit(lambda v: plain.apply(v, images, seeds, mutable=True)[0].logits)
+    assert_close(apply({**variables, "params": params}), logits.detach().numpy())
+
+    task = ImageClassification(network, None, AugmentConfig(), 0.0, (32, 32))
+    batch = Batch(
+        images, np.eye(10, dtype=np.float32)[labels], np.full(4, 0.25, np.float32), seeds=seeds
+    )
+    _, grads = jax.jit(make_gradients(task, execution, mesh, 1))(params, variables, batch)
+    ours = _in_torch_layout(grads)
+    pairs = [(ours[name].ravel(), p.grad.numpy().ravel()) for name, p in rival.named_parameters()]
+    ours, theirs = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    # A few of a ResNet's million ReLUs sit so near zero that rounding flips them.
+    limit = 1e-5 if model.kind == "vit" else 1e-2
+    assert np.linalg.norm(ours - theirs) < limit * np.linalg.norm(theirs)
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling C++ would take minutes
+
+
+def test_the_speed_benchmark_runs(tmp_path, no_inductor, capsys):
+    config = tmp_path / "long.py"
+    config.write_text(TINY.read_text().replace("total_steps=12", "total_steps=1000"))
+    step_speed.main([str(config), "--rounds=2", f"--out={tmp_path}/out.json"])
+    result = json.loads((tmp_path / "out.json").read_text())["results"][str(config)]
+    assert {len(speeds) for speeds in result["images_per_second"].values()} == {2}
+    assert result["ratio"]["low"] <= result["ratio"]["median"] <= result["ratio"]["high"]
+    assert "ours / PyTorch" in capsys.readouterr().out
+
+
+def test_the_time_to_accuracy_benchmark_runs(tmp_path, no_inductor, capsys):
+    flags = [f"--config={TINY}", "--minutes=0.00001", "--budgets=3e8", f"--out={tmp_path}/out.json"]
+    time_to_accuracy.main(flags)
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert results["ours"][0]["val_accuracy"] >= results["torch"]["val_accuracy"]
+    assert "from the recipe" in capsys.readouterr().out
+
+
+def test_the_gpu_script_runs_on_a_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    gpu.main(["--smoke", f"--out={tmp_path}/out.json"])
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert results["check"]["ViT-S/16"]["logits"] > 0  # it did compare two precisions
+    assert results["timm"]["ViT-S/16"]["images_per_second"]["ours"] > 0
+    assert results["cifar"]["90%"]["test_examples"] == 1000

@@ -1,0 +1,74 @@
+"""Four CPU devices, private caches, checked array shapes, and a tiny finished run to share."""
+
+import os
+import shutil
+import tempfile
+
+_HOME = tempfile.mkdtemp(prefix="vit_jax-tests-")
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="4",
+    JAX_COMPILATION_CACHE_DIR=os.environ.get("VIT_JAX_TEST_CACHE", f"{_HOME}/compiled"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+    XLA_FLAGS="--xla_backend_optimization_level=0",  # tiny models spend their time compiling
+    VIT_JAX_DATA_DIR=f"{_HOME}/data",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+for name in ("TFDS_DATA_DIR", "VIT_JAX_LAUNCHER"):
+    os.environ.pop(name, None)
+os.environ["no_proxy"] = "127.0.0.1"
+
+import hypothesis  # noqa: E402
+import jaxtyping  # noqa: E402
+import pytest  # noqa: E402
+
+jaxtyping.install_import_hook(
+    ["vit_jax.models.kernels", "vit_jax.data.augment"], "beartype.beartype"
+)
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=30, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+import vit_jax  # noqa: E402
+from tests.helpers import tiny_config  # noqa: E402
+from vit_jax.main import main  # noqa: E402
+
+
+def pytest_sessionfinish():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """Do not change it; `run_copy` is for that."""
+    workdir = tmp_path_factory.mktemp("finished")
+    vit_jax.train(tiny_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def run_copy(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "copy")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Gives its exit status, stdout and stderr."""
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def data_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("VIT_JAX_DATA_DIR", str(tmp_path / "data"))
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"

@@ -1,0 +1,186 @@
+"""Downloads, against a server on loopback, and the readers of the built-in formats."""
+
+import dataclasses
+import gzip
+import hashlib
+import http.server
+import io
+import socket
+import tarfile
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from vit_jax import UserError, default_config
+from vit_jax.config.loading import freeze
+from vit_jax.data import catalog, cifar, download, mnist
+
+RECORDS = np.random.default_rng(0).integers(0, 10, (6, 3074), np.uint8)
+
+
+@pytest.fixture
+def serve():
+    files, requests = {}, []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200 if self.path in files else 404)
+            self.end_headers()
+            self.wfile.write(files.get(self.path, b""))
+            if "stall" in self.path:
+                time.sleep(1)
+
+        def log_message(self, *args):
+            pass
+
+    def offer(name, content, sent=None):
+        files[f"/{name}"] = content if sent is None else sent
+        url = f"http://127.0.0.1:{server.server_port}/{name}"
+        return download.Remote(url, len(content), hashlib.sha256(content).hexdigest())
+
+    offer.requests = requests
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield offer
+        server.shutdown()
+
+
+def _tar(files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _small_cifar10(serve):
+    records = RECORDS[:, 1:]
+    files = {"b.bin": records[2:4], "t.bin": records[4:], "a.bin": records[:2]}
+    files = {f"cifar-10-batches-bin/{name}": rows.tobytes() for name, rows in files.items()}
+    archive = serve("cifar-10-binary.tar.gz", _tar({"../escape": b"x", **files}))
+    splits = {"train": {"a.bin": 2, "b.bin": 2}, "test": {"t.bin": 2}}
+    return dataclasses.replace(cifar.CIFAR10, archive=archive, splits=splits), files
+
+
+def _assert_reads_the_records(dataset):
+    images, labels = dataset.split("train").read(np.arange(4))
+    assert labels.tolist() == RECORDS[:4, 1].tolist()
+    assert images[3, 5, 7].tolist() == [
+        RECORDS[3, 2 + 1024 * plane + 32 * 5 + 7] for plane in range(3)
+    ]
+
+
+def test_cifar10_downloads_once_and_unpacks_nothing(serve, data_dir, capsys):
+    small, _ = _small_cifar10(serve)
+    _assert_reads_the_records(small.open())
+    _assert_reads_the_records(small.open())
+    assert len(serve.requests) == 1
+    assert "100%" in capsys.readouterr().err
+    assert [path.name for path in data_dir.parent.rglob("*")] == ["data", "cifar-10-binary.tar.gz"]
+
+
+def test_an_unpacked_copy_is_used_and_a_damaged_one_is_named(serve, data_dir):
+    small, files = _small_cifar10(serve)
+    (data_dir / small.folder).mkdir()
+    for name, content in files.items():
+        (data_dir / name).write_bytes(content)
+    _assert_reads_the_records(small.open())
+    (data_dir / small.folder / "b.bin").write_bytes(b"short")
+    with pytest.raises(UserError, match=r"b\.bin has 5 bytes.*Delete it"):
+        small.open().split("train")
+    assert serve.requests == []
+
+
+def test_half_an_archive_is_named(serve, data_dir):
+    small, files = _small_cifar10(serve)
+    (data_dir / small.archive.name).write_bytes(_tar(files)[:3000])
+    with pytest.raises(UserError, match=r"tar\.gz is damaged"):
+        small.open().split("train")
+
+
+def test_cifar100_takes_the_fine_labels(serve, data_dir):
+    files = {
+        "train.bin": RECORDS.tobytes(),
+        "fine_label_names.txt": b"\n".join(b"n%d" % n for n in range(100)),
+    }
+    archive = serve("c.tar.gz", _tar({f"cifar-100-binary/{k}": v for k, v in files.items()}))
+    dataset = dataclasses.replace(
+        cifar.CIFAR100, archive=archive, splits={"train": {"train.bin": 6}}
+    ).open()
+    _assert_reads_the_records(dataset)
+    assert dataset.class_names[99] == "n99"
+
+
+def test_mnist_files_download(serve, data_dir):
+    folder = mnist.FASHION_MNIST_SAMPLE.folder
+    remotes = tuple(serve(r.name, (folder / r.name).read_bytes()) for r in mnist.MNIST.remotes)
+    test = dataclasses.replace(mnist.MNIST, remotes=remotes).open().split("test")
+    raw = gzip.decompress((folder / "t10k-images-idx3-ubyte.gz").read_bytes())
+    assert test.read(np.array([1]))[0].tobytes() == raw[16 + 784 : 16 + 2 * 784]
+    assert len(serve.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "sent", "message"),
+    [
+        ("f", b"wrong", "checksum"),
+        ("f", b"ri", "2 bytes instead of 5"),
+        ("stall", b"ri", "timed out"),
+    ],
+)
+def test_a_bad_download_leaves_nothing(name, sent, message, serve, data_dir, monkeypatch):
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.5 if name == "stall" else 30)
+    with pytest.raises(UserError, match=message):
+        download.fetch(serve(name, b"right", sent), data_dir)
+    assert list(data_dir.iterdir()) == []
+
+
+@pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])
+def test_offline_names_the_file_the_place_and_the_quick_start(
+    listening, cli, data_dir, monkeypatch
+):
+    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.3)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listening:
+            port.listen()
+        url = f"http://127.0.0.1:{port.getsockname()[1]}/cifar-10-binary.tar.gz"
+        unreachable = dataclasses.replace(cifar.CIFAR10, archive=download.Remote(url, 1, ""))
+        monkeypatch.setitem(catalog.BUILT_IN, "cifar10", unreachable)
+        status, _, error = cli("--config=configs/vit_cifar.py", f"--workdir={data_dir}/run")
+    assert status == 1
+    assert str(data_dir / "cifar-10-binary.tar.gz") in error
+    assert "vit_quickstart.py" in error
+    assert list(data_dir.iterdir()) == []
+
+
+def test_the_shipped_sample_is_the_start_of_fashion_mnist():
+    dataset = catalog.open_dataset("fashion_mnist_sample")
+    train, test = dataset.split("train"), dataset.split("test")
+    assert (len(train), len(test)) == (5000, 1000)
+    assert train.labels[:10].tolist() == [9, 0, 0, 3, 0, 2, 7, 2, 5, 5]
+    assert sum(path.stat().st_size for path in mnist.FASHION_MNIST_SAMPLE.folder.iterdir()) < 4e6
+
+
+def test_validation_is_held_out_and_does_not_follow_the_seed():
+    dataset = catalog.open_dataset("fashion_mnist_sample")
+    first, second = (
+        catalog.divide(dataset, freeze(default_config(), {"seed": seed})) for seed in "12"
+    )
+    assert sorted([*first.train.indices, *first.val.indices]) == list(range(5000))
+    assert len(first.val) == 500
+    assert first.fingerprints() == second.fingerprints()
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows"), [("[:7]", range(7)), ("[1%:2%]", range(10, 20)), ("[-3:]", range(997, 1000))]
+)
+def test_slices(spec, rows):
+    assert catalog.open_dataset("fashion_mnist_sample").split(
+        f"test{spec}"
+    ).indices.tolist() == list(rows)

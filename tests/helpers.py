@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tests import tiny
+from vit_jax.config.loading import freeze
+from vit_jax.models.kernels import Kernels
+from vit_jax.models.network import Network
+from vit_jax.training.setup import Setup
+
+ROOT = Path(__file__).parents[1]
+TINY = ROOT / "tests" / "tiny.py"
+
+
+def tiny_config(kind="vit", **fields):
+    """Nested fields are written with two underscores: `model__depth=2`."""
+    config = tiny.get_config(kind)
+    config.update_from_flattened_dict({k.replace("__", "."): v for k, v in fields.items()})
+    return config
+
+
+def tiny_setup(kind="vit", **fields):
+    return Setup.of(freeze(tiny_config(kind, **fields)))
+
+
+def start(*words, **options):
+    """Starts the real command line in a process of its own."""
+    command = [sys.executable, "-m", "vit_jax.main", *map(str, words)]
+    options = {"cwd": ROOT, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.Popen(command, text=True, **options)
+
+
+def rows(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def random_network(config, shape=(8, 8, 3), classes=5, batch=4, kernels=None):
+    """A network, random values for all its variables (so that no zero hides a fault), images."""
+    random = np.random.default_rng(0)
+    network = Network(config, classes, shape[:2], kernels or Kernels())
+    images = random.standard_normal((batch, *shape), np.float32)
+
+    def draw(path, leaf):
+        if path[-1].key in ("scale", "variance"):
+            return random.uniform(0.5, 1.5, leaf.shape).astype(np.float32)
+        inputs = leaf.size / leaf.shape[-1] if path[-1].key in ("kernel", "filters") else 10
+        return (random.standard_normal(leaf.shape) / np.sqrt(inputs)).astype(np.float32)
+
+    shapes = jax.eval_shape(network.init, jax.random.key(0), images)
+    return network, jax.tree.map_with_path(draw, shapes), images
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Within `tolerance` of the largest expected value, over whole trees."""
+    scale = max(float(np.abs(leaf).max()) for leaf in jax.tree.leaves(expected))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale),
+        actual,
+        expected,
+    )
+
+
+def assert_identical(actual, expected):
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)

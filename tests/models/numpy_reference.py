@@ -1,0 +1,129 @@
+"""The models' formulas in float64 NumPy. Nothing here comes from the package."""
+
+import numpy as np
+from scipy.special import erf, softmax
+
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + erf(x / np.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def dense(x, p):
+    return x @ p["kernel"].astype(np.float64) + p["bias"]
+
+
+def standardize(x, axes, epsilon):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
+
+
+def attention(x, context, p, heads, mask=True):
+    q, k, v = dense(x, p["query"]), dense(context, p["key"]), dense(context, p["value"])
+    joined = []
+    for qh, kh, vh in zip(*(np.split(a, heads, -1) for a in (q, k, v)), strict=True):
+        scores = qh @ kh.swapaxes(1, 2) / np.sqrt(qh.shape[-1])
+        joined.append(softmax(np.where(mask, scores, -np.inf), -1) @ vh)
+    return dense(np.concatenate(joined, -1), p["out"])
+
+
+def block(z, p, config):
+    def ln(x, name):
+        return standardize(x, -1, config.epsilon) * p[name]["scale"] + p[name]["bias"]
+
+    def msa(x):
+        return attention(x, x, p["attention"], config.heads)
+
+    def ffn(x):
+        return dense(ACTIVATIONS[config.activation](dense(x, p["mlp"]["up"])), p["mlp"]["down"])
+
+    if config.norm_placement == "pre":
+        z = z + msa(ln(z, "attention_norm"))
+        return z + ffn(ln(z, "mlp_norm"))
+    inner = ln(z, "attention_norm") if config.norm_placement == "mixed" else z
+    z = ln(z + msa(inner), "attention_post_norm")
+    return ln(z + ffn(z), "mlp_post_norm")
+
+
+def sincos(rows, columns, width):
+    rates = 1e-4 ** (np.arange(width // 4) / (width // 4 - 1))
+    return np.array(
+        [
+            [*np.sin(x * rates), *np.cos(x * rates), *np.sin(y * rates), *np.cos(y * rates)]
+            for y in range(rows)
+            for x in range(columns)
+        ]
+    )
+
+
+def vit(images, params, config, patch):
+    p, (count, height, width, _) = params["backbone"], images.shape
+    corners = [(y, x) for y in range(0, height, patch) for x in range(0, width, patch)]
+    flat = np.stack(
+        [images[:, y : y + patch, x : x + patch].reshape(count, -1) for y, x in corners], 1
+    )
+    z = dense(
+        flat, {**p["embedding"], "kernel": p["embedding"]["kernel"].reshape(-1, config.width)}
+    )
+    if config.positions == "sincos":
+        z = z + sincos(height // patch, width // patch, config.width)
+    if config.pool == "token":
+        z = np.concatenate([np.tile(p["class_token"], (count, 1, 1)), z], 1)
+    if config.positions == "learned":
+        z = z + p["positions"]
+    for index in range(config.depth):
+        z = block(z, p["encoder"][f"block{index}"], config)
+    if config.norm_placement == "pre":
+        last = p["encoder"]["norm"]
+        z = standardize(z, -1, config.epsilon) * last["scale"] + last["bias"]
+    return dense(z[:, 0] if config.pool == "token" else z.mean(1), params["head"])
+
+
+def windows(x, size, stride, padding, fill=0.0):
+    x = np.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)], constant_values=fill)
+    return np.lib.stride_tricks.sliding_window_view(x, (size, size), (1, 2))[:, ::stride, ::stride]
+
+
+def conv(x, kernel, stride, padding):
+    patches = windows(x.astype(np.float64), len(kernel), stride, padding)
+    return np.einsum("nhwcij,ijco->nhwo", patches, kernel, optimize=True)
+
+
+def feature_norm(x, p, kind):
+    """In training mode."""
+    if kind == "batch":
+        return standardize(x, (0, 1, 2), 1e-5) * p["scale"] + p["bias"]
+    groups = np.split(x, np.gcd(32, x.shape[-1]) if kind == "group" else 1, -1)
+    return (
+        np.concatenate([standardize(g, (1, 2, 3), 1e-5) for g in groups], -1) * p["scale"]
+        + p["bias"]
+    )
+
+
+def resnet(images, params, config):
+    p, relu = params["backbone"], ACTIVATIONS["relu"]
+
+    def layer(x, p, name, stride=1):
+        kernel = p[f"conv{name}"]["kernel"]
+        return feature_norm(
+            conv(x, kernel, stride, len(kernel) // 2), p[f"norm{name}"], config.norm
+        )
+
+    x = relu(
+        layer(images, {**p, "conv": p["embedding"]}, "", 2 if config.stem == "imagenet" else 1)
+    )
+    if config.stem == "imagenet":
+        x = windows(x, 3, 2, 1, -np.inf).max((-1, -2))
+    for name in sorted(name for name in p if name.startswith("stage")):
+        stride = 2 if name.endswith("_0") and name != "stage0_0" else 1
+        if config.depth == 50:
+            y = layer(relu(layer(relu(layer(x, p[name], 1)), p[name], 2, stride)), p[name], 3)
+        else:
+            y = layer(relu(layer(x, p[name], 1, stride)), p[name], 2)
+        if "conv_shortcut" in p[name]:
+            x = layer(x, p[name], "_shortcut", stride)
+        else:
+            side = (y.shape[-1] - x.shape[-1]) // 2
+            x = np.pad(x[:, ::stride, ::stride], [(0, 0)] * 3 + [(side, side)])
+        x = relu(x + y)
+    return dense(x.mean((1, 2)), params["head"])

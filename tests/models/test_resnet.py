@@ -1,0 +1,87 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close, random_network
+from tests.models import numpy_reference as reference
+from vit_jax.config.models import ResNetConfig
+from vit_jax.models.kernels import Kernels
+from vit_jax.models.layers import FeatureNorm
+from vit_jax.models.network import Network
+
+
+def _training_logits(network, variables, images):
+    seeds = np.zeros(len(images), np.uint32)
+    with jax.numpy_rank_promotion("raise"):
+        return jax.jit(lambda *a: network.apply(*a, mutable=True))(variables, images, seeds)[
+            0
+        ].logits
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        ResNetConfig(depth=8, widths=(4, 8, 12), shortcut="pad"),
+        ResNetConfig(depth=8, widths=(4, 8, 64), norm="group"),
+        ResNetConfig(depth=50, widths=(2, 2, 4, 4), stem="imagenet", norm="layer"),
+    ],
+    ids=lambda config: config.norm,
+)
+def test_follows_the_formulas(config):
+    network, variables, images = random_network(config, (18, 13, 3))
+    expected = reference.resnet(images, variables["params"], config)
+    assert_close(_training_logits(network, variables, images), expected)
+
+
+def test_the_pooled_design_follows_its_formulas():
+    config = ResNetConfig(design="pooled", depth=8, widths=(4, 6, 8), activation="gelu")
+    network, variables, images = random_network(config, (16, 20, 3))
+    p, gelu = variables["params"]["backbone"], reference.ACTIVATIONS["gelu"]
+
+    def unit(x, name, pool):
+        x = reference.conv(x, p[name]["conv"]["kernel"], 1, 1)
+        x = reference.windows(x, 2, 2, 0).max((-1, -2)) if pool else x
+        return gelu(reference.feature_norm(x, p[name]["norm"], "batch"))
+
+    padded = np.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0)), "edge")
+    x = reference.conv(padded, p["whitening"]["filters"], 1, 0)
+    x = gelu(np.concatenate([x, -x], -1))
+    for stage in range(3):
+        x = unit(x, f"stage{stage}_0", pool=True)
+        x = x + unit(x, f"stage{stage}_1", pool=False)
+    expected = reference.dense(x.max((1, 2)) / 10, variables["params"]["head"])
+    assert_close(_training_logits(network, variables, images), expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "classes", "count"),
+    [
+        *[
+            (ResNetConfig(depth=depth, shortcut=shortcut), 10, count)
+            for shortcut, counts in {
+                "pad": (269_722, 464_154, 853_018, 1_727_962),
+                "project": (272_474, 466_906, 855_770, 1_730_714),
+            }.items()
+            for depth, count in zip((20, 32, 56, 110), counts, strict=True)
+        ],
+        (ResNetConfig(depth=18), 10, 11_173_962),
+        (ResNetConfig(depth=18, stem="imagenet"), 1000, 11_689_512),
+        (ResNetConfig(depth=34, stem="imagenet"), 1000, 21_797_672),
+        (ResNetConfig(depth=50, stem="imagenet"), 1000, 25_557_032),
+    ],
+)
+def test_published_parameter_counts(config, classes, count):
+    network = Network(config, classes, (32, 32))
+    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
+
+
+def test_batch_norm_evaluates_with_its_running_statistics():
+    x = jax.numpy.asarray(np.random.default_rng(0).normal(3, 2, (8, 4, 4, 2)))
+    norm = FeatureNorm("batch", 1e-5, Kernels())
+    variables = norm.init(jax.random.key(0), x, False)
+    _, updated = norm.apply(variables, x, True, mutable=["batch_stats"])
+    mean, variance = 0.1 * x.mean((0, 1, 2)), 0.9 + 0.1 * x.var((0, 1, 2))
+    assert_close(
+        norm.apply({**variables, **updated}, x, False), (x - mean) / np.sqrt(variance + 1e-5)
+    )

@@ -1,0 +1,165 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.helpers import (
+    ROOT,
+    TINY,
+    assert_close,
+    assert_identical,
+    rows,
+    snapshot,
+    start,
+    tiny_config,
+)
+from vit_jax.storage.run import Run
+from vit_jax.training.trainer import Trainer
+
+STORED = ROOT / "tests" / "storage" / "stored"
+
+
+def _largest_file(folder):
+    return max(
+        (path for path in folder.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+def _flip_a_bit(checkpoint):
+    path = _largest_file(checkpoint / "params")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 4
+    path.write_bytes(content)
+
+
+def _edit_the_record(checkpoint):
+    path = checkpoint / "record" / "metadata"
+    path.write_text(path.read_text().replace('"step": 12', '"step": 11'))
+
+
+DAMAGE = {
+    "bit": _flip_a_bit,
+    "record": _edit_the_record,
+    "truncated": lambda checkpoint: _largest_file(checkpoint / "params").write_bytes(b"x"),
+    "empty": lambda checkpoint: (shutil.rmtree(checkpoint), checkpoint.mkdir()),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_is_refused_then_rebuilt(damage, run_copy, finished_run, cli):
+    DAMAGE[damage](run_copy / "checkpoints" / "12")
+    status, out, error = cli("evaluate", run_copy)
+    assert (status, out) == (1, "")
+    assert "is damaged" in error
+
+    status, _, log = cli(f"--config={TINY}", f"--workdir={run_copy}")
+    assert status == 0
+    assert "kept as 12.damaged-1" in log and "Resuming from step 8" in log
+    assert (run_copy / "checkpoints" / "12.damaged-1").is_dir()
+    assert_identical(vit_jax.load(run_copy).variables, vit_jax.load(finished_run).variables)
+
+
+def test_another_config_is_refused_and_nothing_changes(run_copy, cli):
+    before = snapshot(run_copy)
+    status, _, error = cli(f"--config={TINY}", "--config.model.depth=2", f"--workdir={run_copy}")
+    assert status == 1
+    assert "model.depth is 1 there and 2 here" in error
+    assert snapshot(run_copy) == before
+
+
+def test_a_folder_of_other_files_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(vit_jax.UserError, match="would overwrite"):
+        vit_jax.train(tiny_config(), tmp_path)
+    assert snapshot(tmp_path) == {tmp_path / "config.json": b"mine"}
+
+
+def test_a_changed_dataset_is_noticed(run_copy, monkeypatch):
+    from vit_jax.data import mnist
+
+    read = mnist._read_idx
+    monkeypatch.setattr(mnist, "_read_idx", lambda path: read(path)[::-1])
+    with pytest.raises(vit_jax.UserError, match=r"dataset has changed.*train was"):
+        vit_jax.train(tiny_config(), run_copy)
+
+
+def test_the_last_few_checkpoints_and_the_best_are_kept(tmp_path):
+    vit_jax.train(tiny_config(eval_every=1, checkpoint_every=1, keep_checkpoints=2), tmp_path)
+    best = max(rows(tmp_path), key=lambda row: row["val_accuracy"])["step"]
+    assert best < 11
+    assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == [best, 11, 12]
+
+
+def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, cli, monkeypatch):
+    steps = Trainer.steps
+
+    def poisoned(self, state, batches, start):
+        spoilt = (
+            b._replace(weights=b.weights * (np.nan if n == 4 else 1)) for n, b in enumerate(batches)
+        )
+        return steps(self, state, spoilt, start)
+
+    monkeypatch.setattr(Trainer, "steps", poisoned)
+    status, _, error = cli(f"--config={TINY}", f"--workdir={tmp_path}")
+    assert status == 1
+    assert "NaN" in error and "of step 4, is kept" in error
+    assert np.isfinite(vit_jax.load(tmp_path).variables["params"]["head"]["kernel"]).all()
+
+
+def test_running_out_of_memory_names_accum_steps_and_frees_the_workdir(tmp_path, cli, monkeypatch):
+    def enormous(*args):
+        import jax.numpy as jnp
+
+        yield jnp.ones(2**46).block_until_ready()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "steps", enormous)
+        status, _, error = cli(f"--config={TINY}", f"--workdir={tmp_path}")
+    assert status == 1
+    assert "accum_steps" in error
+    assert cli(f"--config={TINY}", "--config.accum_steps=2", f"--workdir={tmp_path}")[0] == 0
+
+
+def test_a_failing_disk_leaves_the_earlier_checkpoint_whole(run_copy):
+    shutil.rmtree(run_copy / "checkpoints" / "12")
+    limited = (  # the logs fit, and a checkpoint does not
+        "import resource, sys, vit_jax.main as m; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)); sys.exit(m.main())"
+    )
+    process = subprocess.Popen(
+        [sys.executable, "-B", "-c", limited, f"--config={TINY}", f"--workdir={run_copy}"],
+        cwd=ROOT,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    error = process.communicate()[1]
+    assert process.returncode == 1
+    assert "Cannot write a checkpoint" in error and "Traceback" not in error
+    assert Run(run_copy).checkpoints.steps()[-1] == 8
+    assert vit_jax.load(run_copy).class_names
+
+
+@pytest.mark.parametrize("name", ["run.json", "model.json"])
+def test_a_later_format_asks_for_an_upgrade(name, run_copy):
+    record = json.loads((run_copy / name).read_text())
+    (run_copy / name).write_text(json.dumps({**record, "format_version": 99}))
+    with pytest.raises(vit_jax.UserError, match="Upgrade vit_jax"):
+        vit_jax.load(run_copy)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["run-v1-vit", "run-v1-resnet"])
+def test_stored_runs_still_open_and_resume(name, tmp_path):
+    """These folders were written once. Never regenerate them: add new ones for a new format."""
+    from ml_collections import ConfigDict
+
+    workdir = shutil.copytree(STORED / name, tmp_path / name)
+    expected = json.loads((STORED / f"{name}.json").read_text())
+    image = (np.arange(28 * 28) % 251).astype(np.uint8).reshape(28, 28)
+    assert_close(vit_jax.load(workdir).predict(image), np.array(expected["stopped"]))
+    vit_jax.train(ConfigDict(json.loads((workdir / "config.json").read_text())), workdir)
+    assert_close(vit_jax.load(workdir).predict(image), np.array(expected["finished"]), 1e-3)
