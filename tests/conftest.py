@@ -12,7 +12,8 @@ os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
     XLA_FLAGS="--xla_backend_optimization_level=0",  # tiny models spend their time compiling
     VIT_JAX_DATA_DIR=f"{_HOME}/data",
-    HF_HUB_DISABLE_TELEMETRY="1",
+    XDG_CACHE_HOME=f"{_HOME}/cache",
+    HF_HUB_OFFLINE="1",
 )
 for name in ("TFDS_DATA_DIR", "VIT_JAX_LAUNCHER"):
     os.environ.pop(name, None)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from PIL import Image
 
 from tests import tiny
 from vit_jax.config.loading import freeze
@@ -70,3 +71,12 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def assert_identical(actual, expected):
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+def write_photo(path, seed, colour=(128, 128, 128), kind=None, size=(40, 36)):
+    """A smooth random picture around a colour."""
+    coarse = np.random.default_rng(seed).integers(-50, 50, (6, 6, 3)) + colour
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = Image.fromarray(coarse.clip(0, 255).astype(np.uint8))
+    image.resize(size, Image.Resampling.BICUBIC).save(path, kind)
+    return path

@@ -10,13 +10,19 @@ from tensorboardX.proto.event_pb2 import Event
 
 import vit_jax
 from tests.helpers import TINY, assert_close, rows, snapshot, start, tiny_config
-from vit_jax.classifier import predictions
+from vit_jax.classifier import Runner
 from vit_jax.data.catalog import open_dataset
 
 
 @pytest.mark.core
 def test_it_learns_and_evaluate_repeats_the_score(cli, tmp_path):
-    flags = ["--config.total_steps=120", "--config.batch=32", "--config.base_lr=0.01", "--config.model.depth=1", "--config.augment.scales=0.75,1"]
+    flags = [
+        "--config.total_steps=120",
+        "--config.batch=32",
+        "--config.base_lr=0.01",
+        "--config.model.depth=1",
+        "--config.augment.scales=0.75,1",
+    ]
     status, out, log = cli("--config=configs/vit_quickstart.py", *flags, f"--workdir={tmp_path}")
     assert (status, out) == (0, "")
     for shown in ("x cpu", "parameters", "images/s", "left", f"evaluate {tmp_path}"):
@@ -88,7 +94,7 @@ def test_fewer_training_images_than_one_batch(tmp_path):
 def test_scores_depend_on_neither_batch_nor_devices(finished_run):
     result = json.loads((finished_run / "result.json").read_text())
     test = open_dataset("fashion_mnist_sample").split("test[:37]")
-    small = predictions(vit_jax.load(finished_run), test, 8).scores()
+    small = Runner.open(finished_run).predictions(test, 8).scores()
     alone = start(
         "evaluate", finished_run, "--json", env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
     )

@@ -15,7 +15,7 @@ FIELDS = sorted(
     {name for kind in ("vit", "resnet") for name in flatten(default_config(kind).to_dict())}
 )
 SHIPPED = [
-    *("vit_quickstart", "vit_imagenet", "vit_cifar", "resnet_cifar"),
+    *("vit_quickstart", "finetune", "finetune:full", "vit_imagenet", "vit_cifar", "resnet_cifar"),
     *(f"vit_cifar:{preset}" for preset in ("conv", "textbook", "bench", "full")),
     *(f"resnet_cifar:{preset}" for preset in ("resnet18", "resnet20", "resnet110", "full")),
 ]
@@ -67,7 +67,7 @@ def test_flags_take_what_people_type():
         "model=big": "config.model is a group",
         "accum_steps=3": "config.accum_steps (3) must divide config.batch (16)",
         "optimizer.name=adamm": "config.optimizer.name cannot be 'adamm'. Did you mean adam?",
-        "dataset=cifar-10": "config.dataset: there is no dataset 'cifar-10'. Did you mean cifar10?",
+        "dataset=cifar-10": "config.dataset: there is no dataset or path 'cifar-10'",
         "test_split=dev": "config.test_split: There is no split 'dev'",
         "train_split=train[5:5]": "config.train_split: train[5:5] holds no examples",
     }.items(),

@@ -14,7 +14,6 @@ from tests.helpers import (
     assert_identical,
     rows,
     snapshot,
-    start,
     tiny_config,
 )
 from vit_jax.storage.run import Run

@@ -1,17 +1,102 @@
 """`vit-jax evaluate`."""
 
+import dataclasses
 import json
+import logging
+from typing import Any
 
-from vit_jax.classifier import load, predictions
+import numpy as np
+
+from vit_jax.classifier import Runner
+from vit_jax.commands import text
+from vit_jax.config.schema import Config
 from vit_jax.data import catalog
+from vit_jax.data.source import Dataset, Source, labels_of
+from vit_jax.errors import UserError, listed
 from vit_jax.storage.run import Run
 
+_MOST_COLUMNS = 20  # of a printed confusion matrix
 
-def command(workdir: str, as_json: bool) -> None:
-    classifier, config = load(workdir), Run.existing(workdir).config()
-    test = catalog.divide(catalog.open_dataset(config.dataset), config).test
-    scores = predictions(classifier, test, config.batch_eval).scores()
-    if as_json:
-        print(json.dumps(scores))
+log = logging.getLogger(__name__)
+
+
+def command(model: str, dataset: str | None, split: str | None, as_json: bool) -> None:
+    runner, run = Runner.open(model), Run(model)
+    runner.require_head()
+    config = run.config() if not model.startswith("hf:") and run.exists() else None
+    if config and (dataset is None or catalog.located(dataset) == config.dataset):
+        data, source = _own_data(run, config, split)
+    elif dataset:
+        data = catalog.open_dataset(dataset)
+        source = data.split(split or _split_to_score(data, dataset))
     else:
-        print(f"Accuracy {scores['accuracy']:.2%} on {scores['examples']:,} test images")
+        raise UserError(f"{model} is not a run, so it has no test set. Name one with --dataset.")
+    if not len(source):
+        raise UserError(f"The split {split} holds no images. Choose another --split.")
+
+    names = list(runner.card.class_names)
+    numbers = _numbers(data, source, names)
+    predictions = runner.predictions(source, (config or Config()).batch_eval)
+    report = dataclasses.replace(predictions, labels=numbers[predictions.labels]).details(names)
+    print(json.dumps(report) if as_json else _described(report))
+
+
+def _own_data(run: Run, config: Config, split: str | None) -> tuple[Dataset, Source]:
+    """The run's own splits, held-out ones included."""
+    try:
+        data = catalog.open_dataset(config.dataset)
+    except UserError as error:
+        raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
+    splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"
+    if name not in vars(splits):
+        return data, data.split(name)
+    if changes := run.changes_in({name: splits.fingerprints()[name]}):
+        log.warning(f"The dataset has changed since training: {changes}.")
+    return data, getattr(splits, name)
+
+
+def _split_to_score(data: Dataset, name: str) -> str:
+    split = next((s for s in ("test", "validation") if s in data.split_names), data.split_names[0])
+    log.info(f"Scoring {'all' if len(data.split_names) == 1 else f'the {split} split'} of {name}.")
+    return split
+
+
+def _numbers(data: Dataset, source: Source, names: list[str]) -> np.ndarray:
+    """The model's number for each of the data's classes, matched by name."""
+    if list(data.class_names) == names:
+        return np.arange(len(names))
+    known = {name: number for number, name in enumerate(names)}
+    present = [data.class_names[label] for label in np.unique(labels_of(source))]
+    if unknown := [name for name in present if name not in known]:
+        raise UserError(
+            "The data has classes that the model lacks. Rename or remove them:"
+            + listed(unknown, 10)
+        )
+    return np.array([known.get(name, -1) for name in data.class_names])
+
+
+def _described(report: dict[str, Any]) -> str:
+    def percent(value: float | None) -> str:
+        return "-" if value is None else f"{value:.1%}"
+
+    (low, high), confusion = report["interval"], np.array(report["confusion"])
+    shown = np.flatnonzero(confusion.sum(axis=0) + confusion.sum(axis=1))
+    classes = [report["classes"][number] for number in shown]
+    rows = [
+        [c["name"], f"{c['examples']:,}", percent(c["precision"]), percent(c["recall"])]
+        for c in classes
+    ]
+    parts = [
+        f"Accuracy {report['accuracy']:.2%} on {report['examples']:,} images "
+        f"(95% confidence interval {low:.2%} to {high:.2%})\n"
+        f"Top-5 accuracy {report['top5_accuracy']:.2%}",
+        text.table([["class", "images", "precision", "recall"], *rows]),
+    ]
+    if len(shown) > _MOST_COLUMNS:
+        return "\n\n".join([*parts, "The confusion matrix is too wide to print; --json has it."])
+    letters = [chr(ord("a") + n) for n in range(len(shown))]  # names may be long, or numbers
+    matrix = [
+        [f"{letter}  {c['name']}", *confusion[number, shown]]
+        for letter, c, number in zip(letters, classes, shown, strict=True)
+    ]
+    return "\n\n".join([*parts, text.table([["true \\ predicted", *letters], *matrix])])

@@ -1,12 +1,9 @@
 """`vit-jax train`, and `vit_jax.train`."""
 
-import collections
 import dataclasses
-import itertools
 import json
 import logging
 import os
-import shlex
 import time
 import zlib
 from collections.abc import Mapping
@@ -17,19 +14,18 @@ import jax
 from ml_collections import ConfigDict
 
 from vit_jax import parallel, runtime
-from vit_jax.classifier import Classifier, predictions
+from vit_jax.classifier import Runner
+from vit_jax.commands import summary
+from vit_jax.commands.probe import run_probe
 from vit_jax.config.loading import freeze, load_config, split_spec
 from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.data import catalog
-from vit_jax.data.source import Source
+from vit_jax.pretrained import sources
 from vit_jax.storage.run import Run
 from vit_jax.training.loop import Loop, Notes, resume
 from vit_jax.training.profiling import profiled
-from vit_jax.training.progress import duration
 from vit_jax.training.setup import Setup
-from vit_jax.training.state import Tree
-from vit_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -65,81 +61,55 @@ def run_training(
 ) -> dict[str, Any]:
     began = time.monotonic()
     runtime.log_to_stderr()
-    run = Run(workdir)
-    run.require_config(config)
-    setup = Setup.of(config)
-    trainer, splits = setup.trainer, setup.splits
-    _introduce(trainer, splits, workdir)
-
-    with run.owned(), runtime.explaining_memory_errors():
-        run.require_config(config)  # again, now that nobody else can change the folder
-        run.begin(config, trainer.card, splits.fingerprints())
-        state, notes = resume(run, trainer) or (setup.initial_state(), Notes())
-        result = run.result() if notes.step == trainer.total_steps else None
-        if result:
-            log.info("This run has already finished.")
-        else:
-            if notes.step:
-                log.info(f"Resuming from step {notes.step:,}.")
-            run.reopen(_parameter_table(trainer))
-            loop = Loop(trainer, run, notes, setup.validate, began)
-            states = loop.steps(state, setup.batches(notes.step))
-            if profile:
-                states = profiled(states, run.folder / "tensorboard")
-            state = collections.deque(itertools.chain([state], states), maxlen=1).pop()
-            result = _score(trainer, loop, state.weights, splits.test)
-            run.finish(result)
-    _summarize(result, workdir)
+    config, run = _located(config), Run(workdir)
+    run.require_config(config)  # before any download
+    with runtime.explaining_memory_errors():
+        result = (
+            run_probe(config, run, began)
+            if config.finetune.probe
+            else _descend(config, run, began, profile)
+        )
+    summary.conclude(result, workdir)
     return {**result, "workdir": os.fspath(workdir)}
 
 
-def _score(trainer: Trainer, loop: Loop, weights: Tree, test: Source) -> dict[str, Any]:
-    """Scores the test set just as `vit-jax evaluate` will."""
-    config = trainer.config
-    classifier = Classifier(trainer.card, jax.tree.map(parallel.to_host, weights), config.dtype)
-    scores = predictions(classifier, test, config.batch_eval).scores()
-    return {
-        "test_accuracy": scores["accuracy"],
-        "test_loss": scores["loss"],
-        "test_examples": scores["examples"],
-        "val_accuracy": loop.notes.val_accuracy,
-        "parameters": trainer.parameters,
-        "steps": trainer.total_steps,
-        "train_examples": trainer.examples,
-        "train_flops": trainer.flops(trainer.total_steps),
-        "total_seconds": round(loop.seconds(), 2),
-        "devices": parallel.describe(trainer.mesh),
-        "jax_version": jax.__version__,
-    }
+def _descend(config: Config, run: Run, began: float, profile: bool) -> dict[str, Any]:
+    """Trains by gradient descent, from the newest checkpoint if there is one."""
+    setup = Setup.of(config)
+    trainer, card, splits = setup.trainer, setup.trainer.card, setup.splits
+    summary.introduce(config, card, splits, trainer.mesh, summary.plan(trainer), run)
+    with run.claimed(config, card, splits.fingerprints()):
+        state, notes = resume(run, trainer) or (setup.initial_state(), Notes())
+        if notes.step == trainer.total_steps and (result := run.result()):
+            log.info("This run has already finished.")
+            return result
+        if notes.step:
+            log.info(f"Resuming from step {notes.step:,}.")
+        run.reopen(card)
+        loop = Loop(trainer, run, notes, setup.validate, began)
+        states = loop.steps(state, setup.batches(notes.step))
+        for newest in profiled(states, run.folder / "tensorboard") if profile else states:
+            state = newest
+
+        # The test set is scored just as `vit-jax evaluate` will score it.
+        runner = Runner(card, jax.tree.map(parallel.to_host, state.weights), config.dtype)
+        return run.finish(
+            summary.result(card, trainer.mesh, runner.predictions(splits.test, config.batch_eval))
+            | {
+                "val_accuracy": notes.val_accuracy,
+                "steps": trainer.total_steps,
+                "train_examples": trainer.examples,
+                "train_flops": trainer.flops(trainer.total_steps),
+                "total_seconds": round(loop.seconds(), 2),
+            }
+        )
 
 
-def _parameter_table(trainer: Trainer) -> str:
-    from clu import parameter_overview
-
-    return parameter_overview.get_parameter_overview(trainer.shapes.params, include_stats=False)
-
-
-def _introduce(trainer: Trainer, splits: catalog.Splits, workdir: str | os.PathLike[str]) -> None:
-    config, steps = trainer.config, trainer.total_steps
-    dtype = trainer.execution.kernels.dtype
-    family = {"vit": "ViT", "resnet": "ResNet"}[config.model.kind]
-    epochs, classes = steps * config.batch / trainer.examples, len(trainer.card.class_names)
-    log.info(
-        f"Device    {parallel.describe(trainer.mesh)}, {dtype}, jax {jax.__version__}\n"
-        f"Data      {config.dataset}: {len(splits.train):,} training, {len(splits.val):,} "
-        f"validation and {len(splits.test):,} test images, {classes} classes\n"
-        f"Model     {family} with {trainer.parameters:,} parameters\n"
-        f"Training  {steps:,} steps of {config.batch} images "
-        f"({epochs:.1f} epochs, {trainer.flops(steps):.2e} FLOPs)\n"
-        f"Workdir   {workdir}"
-    )
-
-
-def _summarize(result: Mapping[str, Any], workdir: str | os.PathLike[str]) -> None:
-    log.info(
-        f"Test accuracy {result['test_accuracy']:.2%} on {result['test_examples']:,} images, "
-        f"after {duration(result['total_seconds'])}.\n"
-        f"Next: {runtime.program()} evaluate {shlex.quote(os.fspath(workdir))}"
+def _located(config: Config) -> Config:
+    """With absolute paths, so that the stored config means the same from any folder."""
+    pretrained = config.pretrained and sources.located(config.pretrained)
+    return dataclasses.replace(
+        config, dataset=catalog.located(config.dataset), pretrained=pretrained
     )
 
 

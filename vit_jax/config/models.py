@@ -21,6 +21,7 @@ class TransformerConfig:
     norm_placement: Literal["pre", "post", "mixed"] = "pre"
     activation: Activation = "gelu"
     epsilon: Positive = 1e-6
+    layer_scale: bool = False  # a learned factor on each branch, for each channel
     dropout: Fraction = 0.0
     stochastic_depth: Fraction = 0.0  # the last block's rate; it rises linearly from 0
 
@@ -36,7 +37,8 @@ class ViTConfig(TransformerConfig):
     sequence_length: Count | None = None  # the number of patches; overrides patch_size
     stem: Literal["patches", "conv"] = "patches"
     stem_widths: tuple[Count, ...] = (64,)  # of the conv stem's layers before its last
-    pool: Literal["token", "average"] = "token"
+    pool: Literal["token", "average", "both"] = "token"
+    pre_logits: Count | None = None  # the width of a tanh layer before the head
     positions: Literal["learned", "sincos", "none"] = "learned"
     init: Literal["standard", "mimetic"] = "standard"
     local_init: NonNegative = 0.0  # how strongly each head starts out looking at one neighbour
@@ -89,6 +91,8 @@ class ResNetConfig:
     kind: Literal["resnet"] = "resnet"
     depth: Literal[8, 11, 20, 32, 44, 56, 110, 18, 34, 50] = 20
     widths: tuple[Count, ...] | None = None  # of the stages; None: the published ones
+    stage_blocks: tuple[Count, ...] | None = None  # None: those of the depth
+    stem_width: Count | None = None  # None: that of the first stage
     design: Literal["classic", "pooled"] = "classic"  # He et al.'s, or ours for short runs
     stem: Literal["cifar", "imagenet"] = "cifar"
     shortcut: Literal["project", "pad"] = "project"
@@ -100,14 +104,15 @@ class ResNetConfig:
         depths = (8, 11) if self.design == "pooled" else tuple(_BLOCKS)
         if self.depth not in depths:
             raise FieldError("depth", f"must be one of {depths} in the {self.design} design.")
-        if self.widths is not None and len(self.widths) != len(self.blocks):
+        if len(self.stage_widths) != len(self.blocks):
             raise FieldError("widths", f"must have {len(self.blocks)} values at this depth.")
-        if self.shortcut == "pad" and self.stage_widths != tuple(sorted(self.stage_widths)):
+        widths = [self.stem_width or 0, *self.stage_widths]
+        if self.shortcut == "pad" and widths != sorted(widths):
             raise FieldError("widths", "must not shrink when shortcuts are padded.")
 
     @property
     def blocks(self) -> tuple[int, ...]:
-        return (1, 1, 1) if self.design == "pooled" else _BLOCKS[self.depth]
+        return (1, 1, 1) if self.design == "pooled" else self.stage_blocks or _BLOCKS[self.depth]
 
     @property
     def stage_widths(self) -> tuple[int, ...]:

@@ -46,6 +46,13 @@ class OptimizerConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class FinetuneConfig:
+    probe: bool = False  # fit only a linear head, on frozen features
+    layers: Whole | None = None  # how many of the last blocks train, beside the head; None: all
+    layer_decay: Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     dataset: str = "cifar10"
     train_split: str = "train"
@@ -55,6 +62,8 @@ class Config:
     image_size: Count | None = None  # None: the dataset's own
 
     model: ModelConfig = dataclasses.field(default_factory=ViTConfig)
+    pretrained: str | None = None  # a model to start from; it brings its own architecture
+    finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
     augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
 
@@ -71,6 +80,7 @@ class Config:
     weight_decay: NonNegative = 0.0
     grad_norm_clip: NonNegative | None = None  # None or 0: no clipping
     label_smoothing: Fraction = 0.0
+    class_weights: Literal["none", "balanced"] = "none"
     ema: Fraction = 0.0  # the decay of the weights' moving average; 0 turns it off
     seed: Whole = 0
 
@@ -83,6 +93,10 @@ class Config:
     keep_checkpoints: Count = 3
 
     def check(self) -> None:
+        if not self.pretrained and (self.finetune.probe or self.finetune.layers is not None):
+            raise FieldError("pretrained", "must name a model, because finetune freezes layers.")
+        if self.finetune.probe and self.ema:
+            raise FieldError("ema", "must be 0 with finetune.probe.")
         if self.batch % self.accum_steps:
             raise FieldError(
                 "accum_steps", f"({self.accum_steps}) must divide config.batch ({self.batch})."

@@ -1,15 +1,18 @@
 """Finds a dataset by name, and divides it into training, validation and test examples."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 
 from vit_jax.config.schema import Config
 from vit_jax.data import cifar, mnist
+from vit_jax.data.own.photos import PhotoSource, open_photos
 from vit_jax.data.source import Dataset, Source, Subset, checksum
 from vit_jax.data.tfds import open_tfds
 from vit_jax.errors import UserError, suggestion
 
+_TEST_FRACTION = 0.1  # of a dataset that has no test split
 BUILT_IN: dict[str, cifar.Cifar | mnist.Mnist] = {
     "cifar10": cifar.CIFAR10,
     "cifar100": cifar.CIFAR100,
@@ -35,10 +38,22 @@ class Splits:
 def open_dataset(name: str) -> Dataset:
     if name.startswith("tfds:"):
         return open_tfds(name.removeprefix("tfds:"))
-    if name not in BUILT_IN:
-        advice = suggestion(name, [*BUILT_IN, "tfds:NAME"])
-        raise UserError(f"config.dataset: there is no dataset {name!r}. {advice}")
-    return BUILT_IN[name].open()
+    if name in BUILT_IN:
+        return BUILT_IN[name].open()
+    if not name:
+        raise UserError("config.dataset is not set. Give your photos: --config.dataset=FOLDER.")
+    if not Path(name).expanduser().exists():
+        advice = suggestion(name, [*BUILT_IN, "tfds:NAME", "a folder of photos", "a CSV file"])
+        raise UserError(f"config.dataset: there is no dataset or path {name!r}. {advice}")
+    return open_photos(Path(name).expanduser().resolve())
+
+
+def located(name: str) -> str:
+    """A name that means the same dataset from any folder."""
+    prefix = "tfds:" if name.startswith("tfds:") else ""
+    path = Path(name.removeprefix(prefix)).expanduser()
+    is_path = (path / "dataset_info.json").exists() if prefix else name and path.exists()
+    return f"{prefix}{path.resolve()}" if is_path and name not in BUILT_IN else name
 
 
 def divide(dataset: Dataset, config: Config) -> Splits:
@@ -52,13 +67,13 @@ def divide(dataset: Dataset, config: Config) -> Splits:
     if test_name:
         test = _open(dataset, test_name, "test_split")
     else:
-        train, test = _hold_out(train, 0.1, "test")
+        train, test = _hold_out(train, _TEST_FRACTION, "test")
     if val_name:
         val = _open(dataset, val_name, "val_split")
     else:
         train, val = _hold_out(train, config.val_fraction, "val")
     if not len(train) or not len(test):
-        raise UserError(f"config.dataset: {config.dataset} has too few examples to divide.")
+        raise UserError(f"config.dataset: {config.dataset} has too few examples. Add more.")
     return Splits(train, val, test)
 
 
@@ -78,6 +93,8 @@ def _open(dataset: Dataset, spec: str, field: str) -> Source:
 
 def _hold_out(source: Source, fraction: float, purpose: str) -> tuple[Source, Source]:
     """Splits at random, but not by `config.seed`: every run is scored on the same examples."""
+    if isinstance(source, PhotoSource):
+        return source.hold_out(fraction, purpose)
     # NumPy promises that RandomState's stream never changes; Generator's may.
     order = np.random.RandomState(int(checksum(purpose.encode()), 16)).permutation(len(source))
     count = round(fraction * len(source))

@@ -2,6 +2,8 @@
 
 import io
 import os
+import warnings
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,6 +14,9 @@ from vit_jax.errors import UserError
 MAX_PIXELS = 120_000_000
 BACKGROUND = "white"  # shows through transparent pixels
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs a program for some others
+
+# Pillow warns from 89 megapixels on; MAX_PIXELS takes the place of that warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Unreadable(UserError):
@@ -35,6 +40,7 @@ def decode(picture: Picture, channels: int = 3, at_least: int | None = None) -> 
                 raise Image.DecompressionBombError
             if at_least:
                 image.draft(None, (at_least, at_least))
+            _rescale_transparent_colour(image)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return _as_viewed(image, channels)
@@ -46,6 +52,17 @@ def decode(picture: Picture, channels: int = 3, at_least: int | None = None) -> 
         problem = getattr(error, "strerror", None) or str(error)
     name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "an image"
     raise Unreadable(f"Cannot read {name}: {problem}.")
+
+
+def _rescale_transparent_colour(image: Any) -> None:
+    """Pillow scales these PNGs' pixels to 8 bits, but not the value that marks transparency."""
+    clear = image.info.get("transparency")
+    if image.format == "PNG" and clear is not None and image.tile:
+        layout = image.tile[0][3]
+        if layout in ("L;2", "L;4"):
+            image.info["transparency"] = clear * 255 // (2 ** int(layout[-1]) - 1)
+        elif layout == "RGB;16B":
+            image.info["transparency"] = tuple(value >> 8 for value in clear)
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

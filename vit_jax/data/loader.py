@@ -98,7 +98,8 @@ class ImageLoader:
     def in_order(self, batch: int) -> Iterator[Batch]:
         """Every example once. The last batch is padded to the shape of the others."""
         count = len(self.source)
-        size = -(-min(batch, count) // self.mesh.size) * self.mesh.size
+        batches = -(-count // batch)
+        size = -(-count // (batches * self.mesh.size)) * self.mesh.size  # the least padding
 
         def read(first: int) -> Batch:
             indices = parallel.own_rows(np.arange(first, first + size))

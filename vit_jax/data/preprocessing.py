@@ -48,7 +48,8 @@ class Preprocessing:
     width: Side
     mean: tuple[float, ...]  # of each channel, for pixels from 0 to 1
     std: tuple[Positive, ...]
-    crop_fraction: Positive | None = None  # of the central crop; None squeezes the whole picture
+    shortest_side: Side | None = None  # to resize to before a central crop; None squeezes it all
+    centering: Literal["floor", "round"] = "floor"  # of an odd margin: transformers', or timm's
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
     def check(self) -> None:
@@ -60,32 +61,48 @@ class Preprocessing:
         return self.height, self.width, len(self.mean)
 
     def normalize(self, pixels: Shaped[Array, "b h w c"]) -> Float[Array, "b h w c"]:
-        mean, std = (255 * np.float32(x).reshape(1, 1, 1, -1) for x in (self.mean, self.std))
+        mean, std = (
+            255 * np.array(x, np.float32).reshape(1, 1, 1, -1) for x in (self.mean, self.std)
+        )
         return (pixels.astype(jnp.float32) - mean) * (1 / std)
 
     def fit_all(self, pictures: Pictures, crops: list[RandomCrop] | None = None) -> np.ndarray:
         """Decodes and resizes, in parallel, to uint8 [pictures, height, width, channels]."""
         is_fitted = isinstance(pictures, np.ndarray) and pictures.shape[1:] == self.shape
+        is_fitted &= self.shortest_side in (None, min(self.height, self.width))
         if is_fitted and not crops and np.asarray(pictures).dtype == np.uint8:
             return np.asarray(pictures)
         return np.stack(list(decoders().map(self.fit, pictures, crops or [None] * len(pictures))))
 
     def fit(self, picture: Picture, crop: RandomCrop | None = None) -> np.ndarray:
-        share = math.sqrt(crop.area * 3 / 4) if crop else self.crop_fraction or 1
-        image = decode(picture, len(self.mean), math.ceil(max(self.height, self.width) / share))
+        """A training crop may use a JPEG's reduced size freely. Other uses keep a wide margin,
+        because their result should match the full decoding that other libraries do."""
+        side = max(self.height, self.width)
+        needed = side / math.sqrt(crop.area * 3 / 4) if crop else 3 * (self.shortest_side or side)
+        image = decode(picture, len(self.mean), math.ceil(needed))
         box = crop.box(*image.size) if crop else self._central_box(*image.size)
         resample = Image.Resampling[self.interpolation.upper()]
-        return np.asarray(image.resize((self.width, self.height), resample, box)).reshape(
-            self.shape
-        )
+        image = image.resize((self.width, self.height), resample, box)
+        return np.asarray(image).reshape(self.shape)
+
+    def resized(self, side: int) -> "Preprocessing":
+        """The same share of a picture, at another resolution."""
+        shortest = self.shortest_side and self.shortest_side * side // max(self.height, self.width)
+        return dataclasses.replace(self, height=side, width=side, shortest_side=shortest)
 
     def _central_box(self, width: int, height: int) -> Box | None:
-        if self.crop_fraction is None:
+        """Resizing this box equals resizing the whole picture and then cropping whole pixels."""
+        if self.shortest_side is None:
             return None
-        scale = self.crop_fraction * min(width / self.width, height / self.height)
-        left = max(0, (width - scale * self.width) / 2)
-        top = max(0, (height - scale * self.height) / 2)
-        return left, top, width - left, height - top
+        rounded = math.floor if self.centering == "floor" else round
+
+        def span(length: int, kept: int) -> tuple[float, float]:
+            resized = max(kept, (self.shortest_side or 0) * length // min(width, height))
+            start = rounded((resized - kept) / 2)
+            return start * length / resized, (start + kept) * length / resized
+
+        (left, right), (top, bottom) = span(width, self.width), span(height, self.height)
+        return left, top, right, bottom
 
 
 @functools.cache
@@ -98,13 +115,13 @@ def choose_preprocessing(dataset: Dataset, image_size: int | None) -> Preprocess
     """The geometry for a dataset, with neutral statistics."""
     if dataset.image_shape is None and image_size is None:
         raise UserError(
-            "config.image_size must be set, because this dataset's images differ in size: "
+            "config.image_size must be set, because this dataset does not fix a size: "
             "try --config.image_size=64."
         )
     height, width, channels = dataset.image_shape or (0, 0, 3)
-    crop_fraction = None if dataset.image_shape else 0.875
+    shortest_side = None if dataset.image_shape else image_size
     neutral = (0.5,) * channels
-    return Preprocessing(image_size or height, image_size or width, neutral, neutral, crop_fraction)
+    return Preprocessing(image_size or height, image_size or width, neutral, neutral, shortest_side)
 
 
 def sample_pixels(source: Source, preprocessing: Preprocessing) -> np.ndarray:

@@ -94,3 +94,9 @@ def sliced(splits: Mapping[str, Callable[[], Source]]) -> Callable[[str], Source
 
 def _position(bound: str, length: int) -> int:
     return round(int(bound[:-1]) * length / 100) if bound.endswith("%") else int(bound)
+
+
+def labels_of(source: Source) -> np.ndarray:
+    starts = range(0, len(source), 4096)
+    parts = [source.read(np.arange(n, min(n + 4096, len(source))))[1] for n in starts]
+    return np.concatenate([np.zeros(0, np.int32), *parts])

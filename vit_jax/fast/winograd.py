@@ -94,7 +94,7 @@ def _outputs(products: Tiles, shape: tuple[int, ...]) -> FeatureMap:
 
 def _transform(matrix: np.ndarray, x: Array) -> Array:
     """M x M^T for each pair of channels. The rows and columns come out as one axis."""
-    flat = np.kron(matrix, matrix) @ x.reshape(matrix.shape[1] ** 2, -1)
+    flat = jnp.matmul(np.kron(matrix, matrix), x.reshape(matrix.shape[1] ** 2, -1))
     return flat.reshape(-1, *x.shape[-2:])
 
 

@@ -44,17 +44,22 @@ class Block(nn.Module):
             used = config.norm_placement in placements
             return LayerNorm(config.epsilon, kernels, name=name)(x) if used else x
 
-        def drop(x: Array, name: str) -> Array:
+        def branch(x: Array, name: str) -> Array:
+            if config.layer_scale:
+                scale = self.param(f"{name}_scale", nn.initializers.ones, x.shape[-1:])
+                x = x * scale.astype(x.dtype)[None, None]
             x = Dropout(config.dropout, name=f"{name}_dropout")(x, seeds)
             return Dropout(self.drop_rate, whole_example=True, name=f"{name}_skip")(x, seeds)
 
         y = norm(z, "attention_norm", ("pre", "mixed"))
         y = Attention(config.heads, kernels, name="attention")(y[:, : self.rows], y, mask)
-        z = norm(z[:, : self.rows] + drop(y, "attention"), "attention_post_norm", ("post", "mixed"))
+        z = norm(
+            z[:, : self.rows] + branch(y, "attention"), "attention_post_norm", ("post", "mixed")
+        )
 
         y = norm(z, "mlp_norm", ("pre",))
         y = FeedForward(config, kernels, name="mlp")(y, seeds)
-        return norm(z + drop(y, "mlp"), "mlp_post_norm", ("post", "mixed"))
+        return norm(z + branch(y, "mlp"), "mlp_post_norm", ("post", "mixed"))
 
 
 class Stack(nn.Module):

@@ -72,7 +72,7 @@ def _mimetic(config: ViTConfig, grid: positions.Grid, random: Any) -> Weights:
 
     weights = {}
     if config.positions == "learned":
-        weights["positions"] = np.pad(table, ((int(config.pool == "token"), 0), (0, 0)))
+        weights["positions"] = np.pad(table, ((int(config.pool != "average"), 0), (0, 0)))
     for block in range(config.depth):
         heads = [_factors(scores(head), size) for head in range(config.heads)]
         query, key = (np.concatenate(parts, axis=1) for parts in zip(*heads, strict=True))

@@ -44,8 +44,7 @@ class Kernels:
         return jax.nn.gelu(x, approximate=name == "gelu_tanh")
 
     def layer_norm(self, x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
-        y = jax.nn.standardize(x.astype(jnp.float32), epsilon=epsilon, algorithm="stable")
-        return affine(y, scale, bias).astype(self.dtype)
+        return affine(standardize(x, (-1,), epsilon), scale, bias).astype(self.dtype)
 
     def batch_norm(
         self, x: FeatureMap, scale: Array, bias: Array, epsilon: float
@@ -71,6 +70,13 @@ def attention_weights(
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)  # finite, so a fully masked row gives no NaN
     return jax.nn.softmax(scores).astype(query.dtype)
+
+
+def standardize(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    """(x - mean) / sqrt(variance + epsilon), in float32."""
+    x = x.astype(jnp.float32)
+    x = x - x.mean(axes, keepdims=True)
+    return x * lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + epsilon)
 
 
 def affine(x: Array, scale: Array, bias: Array) -> Array:

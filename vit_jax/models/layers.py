@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from vit_jax.models.kernels import FeatureMap, Kernels, affine
+from vit_jax.models.kernels import FeatureMap, Kernels, affine, standardize
 
 _BATCH_NORM_MOMENTUM = 0.9
 
@@ -63,8 +63,7 @@ class FeatureNorm(nn.Module):
         if self.kind == "batch":
             return self._batch_norm(x, scale, bias, train)
         groups = math.gcd(32, x.shape[-1]) if self.kind == "group" else 1
-        grouped = x.astype(jnp.float32).reshape(*x.shape[:3], groups, -1)
-        y = jax.nn.standardize(grouped, (1, 2, 4), epsilon=self.epsilon, algorithm="stable")
+        y = standardize(x.reshape(*x.shape[:3], groups, -1), (1, 2, 4), self.epsilon)
         return affine(y.reshape(x.shape), scale, bias).astype(x.dtype)
 
     def _batch_norm(self, x: FeatureMap, scale: Array, bias: Array, train: bool) -> FeatureMap:

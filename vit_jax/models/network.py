@@ -1,10 +1,9 @@
 """A backbone of either family, with a linear head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from vit_jax.config.models import ModelConfig, ViTConfig
 from vit_jax.models.dropout import Seeds
@@ -15,8 +14,10 @@ from vit_jax.models.vit import ViT
 
 
 class Output(NamedTuple):
-    logits: Array
-    features: Array
+    """JAX arrays, or NumPy arrays once they are on the host."""
+
+    logits: Any
+    features: Any
 
 
 class Network(nn.Module):

@@ -3,6 +3,7 @@
 import functools
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -38,7 +39,8 @@ class ResidualBlock(nn.Module):
             x = self._layer("_shortcut", x, y.shape[-1], 1, stride)
         elif x.shape != y.shape:
             extra = y.shape[-1] - x.shape[-1]
-            x = jnp.pad(x[:, ::stride, ::stride], [(0, 0)] * 3 + [(extra // 2, extra - extra // 2)])
+            x = jax.lax.slice(x, (0, 0, 0, 0), x.shape, (1, stride, stride, 1))
+            x = jnp.pad(x, [(0, 0)] * 3 + [(extra // 2, extra - extra // 2)])
         return activate(x + y)
 
     @nn.nowrap
@@ -58,7 +60,8 @@ class ResNet(nn.Module):
     def __call__(self, x: FeatureMap, seeds: Seeds = None) -> Float[Array, "batch width"]:
         config, kernels, train = self.config, self.kernels, seeds is not None
         size, stride = (7, 2) if config.stem == "imagenet" else (3, 1)
-        x = Conv(config.stage_widths[0], size, kernels, stride, size // 2, name="embedding")(x)
+        width = config.stem_width or config.stage_widths[0]
+        x = Conv(width, size, kernels, stride, size // 2, name="embedding")(x)
         x = FeatureNorm(config.norm, config.epsilon, kernels, name="norm")(x, train)
         x = kernels.activate(config.activation, x)
         if config.stem == "imagenet":

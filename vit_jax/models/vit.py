@@ -9,7 +9,7 @@ from vit_jax.models import positions
 from vit_jax.models.blocks import Stack
 from vit_jax.models.dropout import Dropout, Seeds
 from vit_jax.models.kernels import FeatureMap, Kernels
-from vit_jax.models.layers import Conv
+from vit_jax.models.layers import Conv, Dense
 from vit_jax.models.stems import ConvUnit, Whitening
 
 
@@ -25,7 +25,7 @@ class ViT(nn.Module):
         batch, rows, columns, width = patches.shape
         z = patches.reshape(batch, rows * columns, width)
 
-        has_token = config.pool == "token"
+        has_token = config.pool != "average"
         if has_token:
             token = self.param("class_token", nn.initializers.zeros, (width,))
             z = jnp.concatenate([jnp.broadcast_to(token.astype(z.dtype), (batch, 1, width)), z], 1)
@@ -33,9 +33,14 @@ class ViT(nn.Module):
             z += self._positions((rows, columns), has_token)[None].astype(z.dtype)
         z = Dropout(config.dropout, name="dropout")(z, seeds)
 
-        wanted = 1 if has_token and self.kernels.skip_unread_rows else None
+        wanted = 1 if config.pool == "token" and self.kernels.skip_unread_rows else None
         z = Stack(config, self.kernels, wanted, name="encoder")(z, seeds)
-        return z[:, 0] if has_token else z.mean(axis=1)
+        y = z[:, 0] if has_token else z.mean(axis=1)
+        if config.pool == "both":
+            y = jnp.concatenate([y, z[:, 1:].mean(axis=1)], axis=-1)
+        if config.pre_logits:
+            y = jnp.tanh(Dense(config.pre_logits, self.kernels, name="pre_logits")(y))
+        return y
 
     @nn.nowrap
     def _embed(self, x: FeatureMap, train: bool) -> FeatureMap:

@@ -1,6 +1,7 @@
 """`model.json`: all that weights need beside them to be used."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,10 @@ class ModelCard:
     preprocessing: Preprocessing
 
     @property
+    def family(self) -> str:
+        return {"vit": "ViT", "resnet": "ResNet"}[self.model.kind]
+
+    @property
     def image_size(self) -> tuple[int, int]:
         return self.preprocessing.height, self.preprocessing.width
 
@@ -32,8 +37,11 @@ class ModelCard:
 
     def shapes(self) -> Tree:
         """The network's variables, as shapes without values."""
-        image = jax.ShapeDtypeStruct((1, *self.preprocessing.shape), jnp.float32)
-        return jax.eval_shape(lambda x: self.network().init(jax.random.key(0), x), image)
+        return _shapes(self)
+
+    @property
+    def parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes()["params"]))
 
     def write(self, folder: epath.Path) -> None:
         record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -46,3 +54,9 @@ class ModelCard:
         require_version(record, FORMAT_VERSION, path)
         del record["format_version"]
         return parse(cls, record, f"{path}: card")
+
+
+@functools.lru_cache(maxsize=8)
+def _shapes(card: ModelCard) -> Tree:
+    image = jax.ShapeDtypeStruct((1, *card.preprocessing.shape), jnp.float32)
+    return jax.eval_shape(lambda x: card.network().init(jax.random.key(0), x), image)

@@ -107,11 +107,11 @@ class Checkpoints:
                 break
             except Damaged as error:
                 damaged[step] = error
-        for step, error in damaged.items() if jax.process_index() == 0 else ():
+        for step, problem in damaged.items() if jax.process_index() == 0 else ():
             names = (self.folder / f"{step}.damaged-{n}" for n in itertools.count(1))
             aside = next(name for name in names if not name.exists())
             (self.folder / str(step)).rename(aside)
-            log.warning("%s It is kept as %s; training goes back before it.", error, aside.name)
+            log.warning("%s It is kept as %s; training goes back before it.", problem, aside.name)
         return found
 
     def prune(self, latest: int, also: Collection[int | None]) -> None:

@@ -16,7 +16,7 @@ from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.errors import UserError
 from vit_jax.storage.card import ModelCard
-from vit_jax.storage.checkpoints import Checkpoints, require_version
+from vit_jax.storage.checkpoints import Checkpoints, Damaged, Tree, require_version
 
 FORMAT_VERSION = 1
 _OWN_FILES = ("config.json", "model.json", "metrics.jsonl", "result.json", "checkpoints")
@@ -29,14 +29,8 @@ class Run:
         self.folder = files.resolve(workdir)
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
 
-    @classmethod
-    def existing(cls, workdir: str | os.PathLike[str]) -> "Run":
-        run = cls(workdir)
-        if not run.folder.is_dir() or not (run.folder / "run.json").exists():
-            problem = "holds no run" if run.folder.exists() else "does not exist"
-            raise UserError(f"{workdir} {problem}. Give the workdir that training printed.")
-        run.record()
-        return run
+    def exists(self) -> bool:
+        return self.folder.is_dir() and (self.folder / "run.json").exists()
 
     def record(self) -> dict[str, Any]:
         record = files.read_json(self.folder / "run.json")
@@ -52,8 +46,39 @@ class Run:
         path = self.folder / "result.json"
         return files.read_json(path) if path.exists() else None
 
+    def newest_weights(self) -> tuple[ModelCard, Tree]:
+        """Verified, and without the optimizer's state. Damage is refused, not passed over."""
+        self.record()
+        card, steps = ModelCard.read(self.folder), self.checkpoints.steps()
+        if not steps:
+            raise UserError(f"{self.folder} has no checkpoint yet. Run its training command.")
+        if self.result() is None:
+            log.warning(f"{self.folder} is unfinished: this is its checkpoint of step {steps[-1]}.")
+        shapes = card.shapes()
+        model_state = {name: tree for name, tree in shapes.items() if name != "params"}
+        current = {"params": shapes["params"], "model_state": model_state}
+        try:
+            items, _ = self.checkpoints.load(
+                steps[-1], {"ema": shapes} if self.config().ema else current
+            )
+        except Damaged as error:
+            raise Damaged(f"{error} Run the training command again to rebuild it.") from None
+        return card, items.get("ema") or {"params": items["params"], **items["model_state"]}
+
     @contextlib.contextmanager
-    def owned(self) -> Iterator[None]:
+    def claimed(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> Iterator[None]:
+        """Owns the folder while the block runs, for a new run or the same one again.
+
+        Args:
+          data: the fingerprint of each split.
+        """
+        with self._locked():
+            self.require_config(config)
+            self._begin(config, card, data)
+            yield
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
         """Keeps other trainers out. The system drops the lock when its process dies."""
         if files.is_remote(self.folder):  # object stores have no locks
             yield
@@ -88,7 +113,7 @@ class Run:
 
     def require_config(self, config: Config) -> None:
         """Refuses a folder that holds anything but a run of this config."""
-        if not (self.folder / "run.json").exists():
+        if not self.exists():
             if taken := [name for name in _OWN_FILES if (self.folder / name).exists()]:
                 raise UserError(
                     f"{self.folder} holds no run, but it has a {taken[0]} that training would "
@@ -110,7 +135,7 @@ class Run:
         old = self.record()["data"]
         return "; ".join(f"{n} was {old[n]}, and is {data[n]}" for n in data if old[n] != data[n])
 
-    def begin(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> None:
+    def _begin(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> None:
         if not self.has_begun():
             record = {"format_version": FORMAT_VERSION, "data": data}
             files.write_json(self.folder / "run.json", record)
@@ -122,10 +147,14 @@ class Run:
             )
         files.write_json(self.folder / "config.json", dataclasses.asdict(config))
 
-    def reopen(self, parameter_table: str) -> None:
+    def reopen(self, card: ModelCard) -> None:
         """Withdraws the result, in case training has had to go back to an earlier checkpoint."""
-        (self.folder / "result.json").unlink(missing_ok=True)
-        (self.folder / "parameters.txt").write_text(parameter_table + "\n")
+        from clu.parameter_overview import get_parameter_overview
 
-    def finish(self, result: Mapping[str, Any]) -> None:
+        (self.folder / "result.json").unlink(missing_ok=True)
+        table = get_parameter_overview(card.shapes()["params"], include_stats=False)
+        (self.folder / "parameters.txt").write_text(table + "\n")
+
+    def finish(self, result: dict[str, Any]) -> dict[str, Any]:
         files.write_json(self.folder / "result.json", result)
+        return result

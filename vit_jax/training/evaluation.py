@@ -1,12 +1,9 @@
-"""Running a network over examples, and scoring what it says."""
+"""Running a network over examples."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
-import optax
-from clu import metrics
 from jax.sharding import Mesh, PartitionSpec
 
 from vit_jax import parallel
@@ -14,6 +11,7 @@ from vit_jax.data.loader import Batch
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.fast import Execution
 from vit_jax.models.network import Network, Output
+from vit_jax.training.scores import Predictions
 from vit_jax.training.state import Tree
 
 Forward = Callable[[Tree, jax.Array], Output]  # (variables, uint8 images) -> logits and features
@@ -41,33 +39,10 @@ def compile_forward(
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    logits: np.ndarray
-    labels: np.ndarray
-
-    def scores(self) -> dict[str, float]:
-        accuracy, loss = _metrics(self.logits, self.labels)
-        return {  # divided here, because clu's float32 quotient would turn 0.8 into 0.80000001
-            "accuracy": int(accuracy.total) / int(accuracy.count),
-            "loss": float(loss.total) / int(loss.count),
-            "examples": int(accuracy.count),
-        }
-
-
 def predict_all(forward: Forward, variables: Tree, batches: Iterable[Batch]) -> Predictions:
-    results = [(forward(variables, b.inputs).logits, b.targets, b.weights) for b in batches]
-    logits, labels, weights = (
-        np.concatenate([parallel.to_host(part) for part in column])
-        for column in zip(*results, strict=True)
-    )
+    results = [
+        [parallel.to_host(x) for x in (forward(variables, b.inputs).logits, b.targets, b.weights)]
+        for b in batches
+    ]
+    logits, labels, weights = map(np.concatenate, zip(*results, strict=True))
     return Predictions(logits[weights > 0], labels[weights > 0])
-
-
-@jax.jit
-def _metrics(logits: jax.Array, labels: jax.Array) -> tuple[metrics.Average, metrics.Average]:
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return (
-        metrics.Accuracy.from_model_output(logits=logits, labels=labels),
-        metrics.Average.from_model_output(losses),
-    )

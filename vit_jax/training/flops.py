@@ -7,6 +7,14 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from vit_jax.storage.card import ModelCard
+
+
+def image_flops(card: ModelCard, size: tuple[int, int]) -> int:
+    """Of the plain model's forward pass, for one image of this size."""
+    image = jax.ShapeDtypeStruct((1, *size, card.preprocessing.shape[-1]), "float32")
+    return forward_flops(card.network().apply, card.shapes(), image)
+
 
 def forward_flops(function: Callable[..., Any], *args: Any) -> int:
     return _count(jax.make_jaxpr(function)(*args).jaxpr)

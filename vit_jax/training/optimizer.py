@@ -1,9 +1,12 @@
 """The learning-rate schedule and the Optax optimizer."""
 
+import operator
+
 import jax
 import optax
 
 from vit_jax.config.schema import Config
+from vit_jax.training.layerwise import rate_factors
 from vit_jax.training.state import Tree
 
 
@@ -21,11 +24,16 @@ def schedule(config: Config, total_steps: int) -> optax.Schedule:
 
 
 def make_optimizer(config: Config, total_steps: int) -> optax.GradientTransformation:
-    """Clipping, then the update rule at its peak rate, then the schedule."""
+    """Clipping, the update rule at its peak rate, each layer's factor, and the schedule."""
     clip = config.grad_norm_clip
+
+    def by_depth(updates: Tree, _: Tree) -> Tree:
+        return jax.tree.map(operator.mul, updates, rate_factors(updates, config.finetune))
+
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(clip) if clip else optax.identity()),
         ("rule", _rule(config)),
+        ("layers", optax.stateless(by_depth)),
         ("schedule", optax.scale_by_schedule(schedule(config, total_steps))),
     )
 

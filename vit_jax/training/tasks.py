@@ -5,15 +5,17 @@ from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from vit_jax.config.schema import AugmentConfig
+from vit_jax.config.schema import AugmentConfig, FinetuneConfig
 from vit_jax.data import augment
 from vit_jax.data.loader import Batch
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.randaugment import randaugment
 from vit_jax.models.network import Network
+from vit_jax.training.layerwise import with_frozen
 from vit_jax.training.state import Tree
 
 
@@ -32,6 +34,8 @@ class ImageClassification:
     augmentation: AugmentConfig
     label_smoothing: float
     size: tuple[int, int]  # to train at; early steps may use less than the preprocessing's
+    finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
+    class_weights: np.ndarray | None = None
 
     def prepare(self, key: PRNGKeyArray, batch: Batch) -> Batch:
         config, images = self.augmentation, batch.inputs
@@ -56,11 +60,13 @@ class ImageClassification:
         if self.size != images.shape[1:3]:
             shape = (len(images), *self.size, images.shape[-1])
             images = jax.image.resize(images, shape, "linear", antialias=False)
+        if self.class_weights is not None:
+            batch = batch._replace(weights=batch.weights * (targets @ self.class_weights))
         targets = optax.smooth_labels(targets, self.label_smoothing)
         return batch._replace(inputs=images, targets=targets)
 
     def loss(self, params: Tree, model_state: Tree, batch: Batch) -> tuple[Array, Tree]:
-        variables = {"params": params, **model_state}
+        variables = {"params": with_frozen(params, self.finetune), **model_state}
         output, model_state = self.network.apply(
             variables, batch.inputs, batch.seeds, mutable=list(model_state)
         )

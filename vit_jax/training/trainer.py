@@ -18,7 +18,7 @@ from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch
 from vit_jax.models.initialization import structured_weights
 from vit_jax.storage.card import ModelCard
-from vit_jax.training.flops import forward_flops
+from vit_jax.training.flops import image_flops
 from vit_jax.training.gradients import make_gradients
 from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.state import TrainState, Tree
@@ -34,11 +34,11 @@ class Trainer:
     card: ModelCard
     mesh: Mesh
     examples: int  # in the training split
+    class_weights: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.compiled = functools.cache(self._compile)
-        self._flops_per_image = functools.cache(self._count_flops)
-        self._variable_shapes = self.card.shapes()
+        self._flops_per_image = functools.cache(lambda size: 3 * image_flops(self.card, size))
         self.total_steps = self._plan_steps()
         self.optimizer = make_optimizer(self.config, self.total_steps)
         self.execution = fast.choose(
@@ -47,15 +47,11 @@ class Trainer:
 
     @functools.cached_property
     def shapes(self) -> TrainState:
-        return jax.eval_shape(self._create, self._variable_shapes)
+        return jax.eval_shape(self._create, self.card.shapes())
 
     @functools.cached_property
     def shardings(self) -> TrainState:
         return jax.tree.map(lambda _: parallel.replicated(self.mesh), self.shapes)
-
-    @property
-    def parameters(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes.params))
 
     def initial_state(self, pixels: np.ndarray) -> TrainState:
         """`pixels` is a sample of training images, for the layers that start from data."""
@@ -72,6 +68,9 @@ class Trainer:
 
         return initialize(seed, structured_weights(self.card.model, images, seed))
 
+    def state_from(self, variables: Tree) -> TrainState:
+        return jax.jit(self._create, out_shardings=self.shardings)(variables)
+
     def steps(
         self, state: TrainState, batches: Iterator[Batch], start: int
     ) -> Iterator[tuple[int, TrainState, Metrics]]:
@@ -85,7 +84,7 @@ class Trainer:
         return self._sizes[((step + 1) * len(self._sizes) - 1) // self.total_steps]
 
     def flops(self, steps: int) -> int:
-        """Of the first `steps` steps."""
+        """Of the first `steps` steps: the plain forward pass, and twice that for the backward."""
         shares = len(self._sizes)
         ends = [min(steps, share * self.total_steps // shares) for share in range(shares + 1)]
         costs = map(self._flops_per_image, self._sizes)
@@ -120,7 +119,13 @@ class Trainer:
         config, card, execution = self.config, self.card, self.execution
         network = card.network(execution.kernels)
         task = ImageClassification(
-            network, card.preprocessing, config.augment, config.label_smoothing, size
+            network,
+            card.preprocessing,
+            config.augment,
+            config.label_smoothing,
+            size,
+            config.finetune,
+            self.class_weights,
         )
         step = functools.partial(
             train_step,
@@ -131,8 +136,3 @@ class Trainer:
             seed=config.seed,
         )
         return compile_step(step, self.mesh, self.shardings, execution)
-
-    def _count_flops(self, size: Size) -> int:
-        """The plain forward pass, and twice that for the backward pass."""
-        image = jax.ShapeDtypeStruct((1, *size, self.card.preprocessing.shape[-1]), jnp.float32)
-        return 3 * forward_flops(self.card.network().apply, self._variable_shapes, image)

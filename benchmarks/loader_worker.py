@@ -1,0 +1,82 @@
+"""A loader of random resized crops, at 224 pixels, in uint8 batches of 32."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import workers
+
+BATCH, SIDE, SMALLEST = 32, 224, 0.08
+
+
+def ours(folder: str) -> Iterator[Any]:
+    from vit_jax import parallel
+    from vit_jax.data.loader import ImageLoader, Order
+
+    source, preprocessing = _our_parts(folder)
+    loader = ImageLoader(source, preprocessing, parallel.make_mesh())
+    return loader.shuffled(Order(len(source), BATCH, 0), 0, SMALLEST)
+
+
+def grain(folder: str) -> Iterator[Any]:
+    """Our decoding in grain's worker processes, instead of in threads."""
+    import grain
+
+    from vit_jax.data.preprocessing import RandomCrop
+
+    source, preprocessing = _our_parts(folder)
+    paths = grain.MapDataset.source([photo.entry.path for photo in source.photos]).seed(0)
+    images = (
+        paths.shuffle()
+        .repeat()
+        .random_map(
+            lambda path, random: preprocessing.fit(path, RandomCrop(SMALLEST, random.random(4)))
+        )
+    )
+    batches = images.batch(BATCH).to_iter_dataset(grain.ReadOptions(0, 0))
+    return iter(batches.mp_prefetch(grain.MultiprocessingOptions(os.cpu_count())))
+
+
+def pytorch(folder: str) -> Iterator[Any]:
+    import torch
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(SIDE, (SMALLEST, 1)), transforms.PILToTensor()]
+    dataset = datasets.ImageFolder(folder, transforms.Compose(steps))
+    endless = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
+    return iter(
+        torch.utils.data.DataLoader(dataset, BATCH, sampler=endless, num_workers=os.cpu_count())
+    )
+
+
+def _our_parts(folder: str) -> tuple[Any, Any]:
+    from vit_jax.data.own.photos import Collection
+    from vit_jax.data.preprocessing import Preprocessing
+
+    source = Collection.scan(Path(folder)).dataset().split("train")
+    return source, Preprocessing(SIDE, SIDE, (0.5,) * 3, (0.5,) * 3)
+
+
+class Contender:
+    def __init__(self, spec: list[str]) -> None:
+        self.batches = {"ours": ours, "grain": grain, "pytorch": pytorch}[spec[0]](spec[1])
+
+    def speed(self, batches: int) -> float:
+        """Images a second, once what was prefetched in the idle time is used up."""
+        self._take(2 * os.cpu_count() + 2)
+        start = time.perf_counter()
+        self._take(batches)
+        seconds = time.perf_counter() - start
+        time.sleep(6 * seconds / batches)  # prefetching must not run into the next one's turn
+        return batches * BATCH / seconds
+
+    def _take(self, count: int) -> None:
+        for _ in itertools.islice(self.batches, count):
+            pass
+
+
+if __name__ == "__main__":
+    workers.serve(Contender)

@@ -1,0 +1,67 @@
+"""Runs a pretrained model in the library that it comes from: transformers or timm."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks import workers
+
+
+class Source:
+    """Its outputs are logits, or features for a model without a head."""
+
+    def __init__(self, folder: str) -> None:
+        config = json.loads(Path(folder, "config.json").read_text())
+        self.is_timm = "architecture" in config
+        if self.is_timm:
+            import timm
+
+            self.model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+            settings = timm.data.resolve_model_data_config(self.model)
+            self.transform = timm.data.create_transform(**settings)
+        else:
+            import transformers
+
+            self.has_head = config["architectures"][0].endswith("ForImageClassification")
+            kind = "AutoModelForImageClassification" if self.has_head else "AutoModel"
+            self.model = getattr(transformers, kind).from_pretrained(folder).eval()
+            self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+
+    def from_files(self, paths: list[str]) -> list:
+        images = [Image.open(path).convert("RGB") for path in paths]
+        if self.is_timm:
+            return self._run(torch.stack([self.transform(image) for image in images])).tolist()
+        return self._run(self.processor(images, return_tensors="pt").pixel_values).tolist()
+
+    def from_pixels(self, path: str) -> list:
+        """For uint8 images that have the model's size already."""
+        pixels = np.load(path)
+        if self.is_timm:
+            inputs = self.transform.transforms[-1](torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
+        else:
+            options = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
+            inputs = self.processor(list(map(Image.fromarray, pixels)), **options).pixel_values
+        return self._run(inputs).tolist()
+
+    def speed(self, paths: list[str], batch: int) -> float:
+        """Images a second, from files to outputs."""
+        start = time.perf_counter()
+        for first in range(0, len(paths), batch):
+            self.from_files(paths[first : first + batch])
+        return len(paths) / (time.perf_counter() - start)
+
+    @torch.inference_mode()
+    def _run(self, inputs: torch.Tensor) -> Any:
+        output = self.model(inputs)
+        if self.is_timm:
+            return output
+        return output.logits if self.has_head else output.last_hidden_state[:, 0]
+
+
+if __name__ == "__main__":
+    workers.serve(Source)

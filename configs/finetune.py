@@ -1,0 +1,32 @@
+"""Your own photos, on a pretrained model. Give them with --config.dataset=FOLDER.
+
+(default)  the model stays frozen and only a linear head is fitted: minutes on a laptop
+:full      every layer trains, the earlier ones more slowly.
+           With --config.finetune.layers=2, only the last two blocks do.
+"""
+
+from ml_collections import ConfigDict
+
+import vit_jax
+
+
+def probe(config: ConfigDict) -> None:
+    config.finetune.probe = True
+
+
+def full(config: ConfigDict) -> None:
+    config.finetune.layer_decay = 0.75
+    config.augment.update(resized_crop=0.5, flip="random")
+    config.update(batch=32, batch_eval=64, epochs=5, base_lr=1e-4, warmup_fraction=0.1)
+    config.update(weight_decay=0.05, label_smoothing=0.1, grad_norm_clip=1.0)
+    config.update(progress_every=2, eval_every=100, checkpoint_every=50)
+
+
+PRESETS = {"default": probe, "full": full}
+
+
+def get_config(preset: str = "default") -> ConfigDict:
+    config = vit_jax.default_config()
+    config.update(dataset="", pretrained="hf:facebook/dinov2-small")
+    PRESETS[preset](config)
+    return config

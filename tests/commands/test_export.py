@@ -1,0 +1,105 @@
+import json
+import sys
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+
+import vit_jax
+from tests.helpers import ROOT, assert_close, assert_identical, random_network
+from vit_jax.config.models import ResNetConfig, ViTConfig
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.exporting import onnx, stablehlo
+from vit_jax.storage.card import ModelCard
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "config",
+    [
+        ViTConfig(8, 2, 2, layer_scale=True, pool="both", pre_logits=4),
+        ViTConfig(8, 2, 2, norm_placement="mixed", activation="gelu_tanh", positions="sincos"),
+        ViTConfig(8, 1, 2, stem="conv", stem_widths=(8,), pool="average", activation="relu"),
+        ResNetConfig(depth=8, widths=(4, 6, 8), shortcut="pad", norm="group"),
+        ResNetConfig(depth=50, stage_blocks=(1, 1), widths=(2, 4), stem="imagenet"),
+        ResNetConfig(design="pooled", depth=11, widths=(4, 4, 4), norm="layer", activation="gelu"),
+    ],
+)
+def test_every_architecture_runs_in_onnxruntime_at_any_batch(config, tmp_path):
+    card = ModelCard(
+        config, tuple("abcde"), Preprocessing(12, 16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+    )
+    network, variables, _ = random_network(config, (12, 16, 3))
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 12, 16, 3), np.uint8)
+    expected = jax.jit(network.apply)(variables, card.preprocessing.normalize(pixels)).logits
+    onnx.write(tmp_path / "m.onnx", card, variables)
+    for count in (1, 5):
+        assert_close(onnx.run(tmp_path / "m.onnx", pixels[:count]), expected[:count])
+
+
+def test_onnx_holds_its_labels_and_normalisation(finished_run, cli, tmp_path):
+    assert (
+        "matches the model"
+        in cli("export", finished_run, "--format=onnx", f"--out={tmp_path}/m.onnx")[2]
+    )
+    model, session = vit_jax.load(finished_run), onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["labels"]) == model.class_names
+    assert_close(session.run(["probabilities"], {"images": IMAGES})[0], model.predict(IMAGES))
+
+
+@pytest.mark.core
+def test_stablehlo_runs_through_jax_export_alone(finished_run, cli, tmp_path):
+    assert cli("export", finished_run, f"--out={tmp_path}/m.stablehlo")[0] == 0
+    exported = jax.export.deserialize(bytearray((tmp_path / "m.stablehlo").read_bytes()))
+    assert exported.platforms == ("cpu", "cuda", "tpu")
+    assert_close(exported.call(IMAGES)[0], vit_jax.load(finished_run).predict(IMAGES))
+    assert json.loads((tmp_path / "m.stablehlo.json").read_text())["labels"][1] == "Trouser"
+
+
+def test_safetensors_loads_again_and_refuses_damage(finished_run, cli, tmp_path):
+    out = tmp_path / "model"
+    assert cli("export", finished_run, f"--out={out}")[0] == 0
+    assert_identical(vit_jax.load(out).variables, vit_jax.load(finished_run).variables)
+    scores = json.loads(
+        cli("evaluate", out, "--dataset=fashion_mnist_sample", "--split=test[:37]", "--json")[1]
+    )
+    assert (
+        scores["accuracy"]
+        == json.loads((finished_run / "result.json").read_text())["test_accuracy"]
+    )
+
+    content = bytearray((out / "weights.safetensors").read_bytes())
+    content[-9] ^= 1
+    for spoilt in (content, content[:-9]):
+        (out / "weights.safetensors").write_bytes(spoilt)
+        with pytest.raises(vit_jax.UserError, match="is damaged"):
+            vit_jax.load(out)
+    assert "--force" in cli("export", finished_run, f"--out={out}")[2]
+    assert cli("export", finished_run, f"--out={out}", "--force")[0] == 0
+    assert "not a safetensors export" in cli("export", out, f"--out={finished_run}", "--force")[2]
+
+
+def test_an_export_that_fails_its_check_is_not_kept(finished_run, cli, tmp_path, monkeypatch):
+    run = stablehlo.run
+    monkeypatch.setattr(stablehlo, "run", lambda *args: 1.01 * run(*args))
+    status, _, error = cli("export", finished_run, f"--out={tmp_path}/m.stablehlo")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "differs from the model" in error
+
+
+def test_onnx_without_its_extra(finished_run, cli, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "vit_jax.exporting.onnx")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "`onnx` extra" in cli("export", finished_run, f"--out={tmp_path}/m.onnx")[2]
+
+
+@pytest.mark.core
+def test_the_stored_export_still_opens():
+    """This folder was written once. Never regenerate it: add a new one for a new format."""
+    stored = ROOT / "tests" / "storage" / "stored"
+    image = (np.arange(28 * 28) % 251).astype(np.uint8).reshape(28, 28)
+    expected = json.loads((stored / "run-v1-resnet.json").read_text())["stopped"]
+    assert_close(vit_jax.load(stored / "export-v1").predict(image), np.array(expected))

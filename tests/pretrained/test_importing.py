@@ -1,0 +1,169 @@
+"""Tiny random models from each source library, against that library's own outputs."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import traverse_util
+from scipy.special import softmax
+
+import vit_jax
+from tests.helpers import assert_close
+from vit_jax.classifier import Runner
+from vit_jax.pretrained.imported import resize_positions
+
+STORED = Path(__file__).with_name("stored")
+OUTPUTS = json.loads((STORED / "outputs.json").read_text())
+PIXELS = np.load(STORED / "pixels.npy")
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_matches_the_source_library(name):
+    runner = Runner.open(STORED / name)
+    logits, features = runner.outputs(PIXELS)
+    has_head = "headless" not in name
+    np.testing.assert_allclose(logits if has_head else features, OUTPUTS[name]["pixels"], atol=1e-4)
+    if has_head:
+        model = vit_jax.Classifier(runner)
+        assert model.class_names == ["ant", "bee", "cow"]
+        expected = softmax(OUTPUTS[name]["photo"], axis=1)
+        np.testing.assert_allclose(model.predict(STORED / "photo.jpg"), expected, atol=0.01)
+
+
+class _GoogleBlock(nn.Module):
+    """Flax's own layers, which name and shape their parameters as Google's files do."""
+
+    @nn.compact
+    def __call__(self, x):
+        x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x))
+        y = nn.gelu(nn.Dense(12, name="MlpBlock_0/Dense_0")(nn.LayerNorm()(x)))
+        return x + nn.Dense(8, name="MlpBlock_0/Dense_1")(y)
+
+
+class _GoogleViT(nn.Module):
+    @nn.compact
+    def __call__(self, images):
+        normal = nn.initializers.normal(1.0)
+        x = nn.Conv(8, (8, 8), 8, name="embedding")(images).reshape(len(images), 16, 8)
+        x = jnp.concatenate([jnp.tile(self.param("cls", normal, (1, 1, 8)), (len(x), 1, 1)), x], 1)
+        x += self.param("Transformer/posembed_input/pos_embedding", normal, (1, 17, 8))
+        for index in range(2):
+            x = _GoogleBlock(name=f"Transformer/encoderblock_{index}")(x)
+        x = nn.LayerNorm(name="Transformer/encoder_norm")(x)[:, 0]
+        return nn.Dense(3, name="head")(nn.tanh(nn.Dense(6, name="pre_logits")(x)))
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_googles_npz_in_both_numberings(released, tmp_path):
+    images, random = np.float32(PIXELS / 127.5 - 1), np.random.default_rng(0)
+    shapes = jax.eval_shape(_GoogleViT().init, jax.random.key(0), images)
+    variables = jax.tree.map(lambda x: 0.5 * random.standard_normal(x.shape, np.float32), shapes)
+    arrays = traverse_util.flatten_dict(variables["params"], sep="/")
+    for old, new in (("Attention_0", "Attention_1"), ("Norm_1", "Norm_2"), ("Block_0", "Block_3")):
+        arrays = {name.replace(old, new if released else old): x for name, x in arrays.items()}
+    np.savez(tmp_path / "vit.npz", **arrays)
+    logits = Runner.open(tmp_path / "vit.npz").outputs(PIXELS).logits
+    np.testing.assert_allclose(logits, jax.jit(_GoogleViT().apply)(variables, images), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [((24, 24), (22, 22)), ((28, 28), (14, 14)), ((14, 14), (10, 16))]
+)
+def test_resizing_keeps_the_class_token_and_a_constant_grid(old, new):
+    table = np.vstack([[7.0, 8.0], np.full((old[0] * old[1], 2), 3.0)])
+    assert_close(
+        resize_positions(table, old, new),
+        np.vstack([[7, 8], np.full((new[0] * new[1], 2), 3)]),
+        1e-6,
+    )
+
+
+def test_says_what_was_loaded_resized_and_left_out(cli):
+    status, _, log = cli("predict", STORED / "dinov2-headless", STORED / "photo.jpg")
+    for phrase in ("parameters, no head", "Not used: embeddings.mask_token", "from 7x7 to 4x4"):
+        assert phrase in log
+    assert status == 1
+    assert "Fine-tune it first" in log
+
+
+def test_another_resolution():
+    assert vit_jax.load(STORED / "vit", image_size=48).variables["params"]["backbone"][
+        "positions"
+    ].shape == (37, 8)
+    with pytest.raises(vit_jax.UserError, match="multiple of the patch size, 8"):
+        vit_jax.load(STORED / "vit", image_size=50)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tensors", "message"),
+    [
+        ("vit", {"model_type": "swin"}, {}, "is a swin"),
+        ("vit", {"hidden_act": "silu"}, {}, "activation cannot be 'silu'"),
+        ("vit", {"intermediate_size": 10**9}, {}, r"mlp\.down\.kernel is \(12, 8\)"),
+        ("vit", {"num_hidden_layers": 10**9}, {}, r"lacks the tensor encoder\.layer\.2"),
+        ("vit", {}, {"vit.layernorm.bias": None}, r"lacks the tensor layernorm\.bias"),
+        ("vit", {}, {"vit.extra": np.ones(1)}, "no place for:\n  extra"),
+        ("dinov2", {"use_swiglu_ffn": True}, {}, "use_swiglu_ffn"),
+        (
+            "timm-vit",
+            {"architecture": "vit_base_patch16_clip_224"},
+            {},
+            "is a vit_base_patch16_clip",
+        ),
+        ("timm-vit", {"global_pool": "avg", "model_args": {}}, {}, "global_pool=avg"),
+        ("timm-resnet", {"model_args": {"act_layer": "silu"}}, {}, "sets act_layer"),
+    ],
+)
+def test_refusals_name_the_cause(name, settings, tensors, message, tmp_path):
+    folder = shutil.copytree(STORED / name, tmp_path / name)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    weights = safetensors.numpy.load((folder / "model.safetensors").read_bytes()) | tensors
+    safetensors.numpy.save_file(
+        {k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors"
+    )
+    with pytest.raises(vit_jax.UserError, match=message):
+        vit_jax.load(folder)
+
+
+def test_pickles_are_never_opened(tmp_path):
+    folder = shutil.copytree(STORED / "vit", tmp_path / "vit")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(vit_jax.UserError, match="never opened"):
+        vit_jax.load(folder)
+    np.savez(tmp_path / "objects.npz", cls=np.array([print], dtype=object))
+    with pytest.raises(vit_jax.UserError, match="plain arrays"):
+        vit_jax.load(tmp_path / "objects.npz")
+
+
+def test_a_claimed_size_is_checked_before_memory_is_taken(tmp_path):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (2**20, 2**20)}
+    with (
+        zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive,
+        archive.open("cls.npy", "w") as file,
+    ):
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(vit_jax.UserError, match="the limit is 32 GiB"):
+        vit_jax.load(tmp_path / "huge.npz")
+
+
+def test_a_model_in_the_hubs_cache_loads_offline(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repository, commit = tmp_path / "models--tests--tiny", "0" * 40
+    shutil.copytree(STORED / "vit", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert vit_jax.load("hf:tests/tiny").class_names == ["ant", "bee", "cow"]
+    with pytest.raises(vit_jax.UserError, match="Cannot download hf:tests/other"):
+        vit_jax.load("hf:tests/other")
+    with pytest.raises(vit_jax.UserError, match="Write hf:OWNER/NAME"):
+        vit_jax.load("hf:a/b/c")

@@ -1,0 +1,32 @@
+"""Tables for a terminal, and cells for a spreadsheet. Users' names stay text in both."""
+
+import unicodedata
+from collections.abc import Sequence
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """Aligns the first `left` columns to the left, and the others to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - _width(cell))
+        return cell + gap if column < left else gap + cell
+
+    return "\n".join("  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, and bytes of a file name that are not UTF-8."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def spreadsheet_cell(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    text = printable(text)
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def _width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)

@@ -1,0 +1,45 @@
+"""Downloads a model's settings and safetensors weights from the Hugging Face Hub, and no more."""
+
+import contextlib
+from pathlib import Path
+
+from vit_jax.errors import UserError
+
+_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+
+
+def download(name: str) -> Path:
+    """The folder in Hugging Face's cache. A whole copy there is used without asking the Hub.
+
+    Args:
+      name: `OWNER/NAME`, or `OWNER/NAME@REVISION`.
+    """
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    repository, _, revision = name.partition("@")
+
+    def fetch(file: str, offline: bool = False) -> Path:
+        path = huggingface_hub.hf_hub_download(
+            repository, file, revision=revision or None, local_files_only=offline
+        )
+        return Path(path).parent
+
+    try:
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
+            return fetch(_FILES[-1], offline=True)  # it is downloaded last
+        folder = fetch(_FILES[0])
+        for file in _FILES[1:]:
+            with contextlib.suppress(
+                errors.RemoteEntryNotFoundError
+            ):  # the reader names what it lacks
+                fetch(file)
+        return folder
+    except errors.HFValidationError:
+        raise UserError(f"hf:{name} is not a model's name. Write hf:OWNER/NAME.") from None
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise UserError(
+            f"Cannot download hf:{name}: {str(error).strip().splitlines()[0][:160]}\n"
+            "Check the name and the network, and log in if the model is private. "
+            f"Or give a folder that holds its {', '.join(_FILES)}."
+        ) from None

@@ -1,0 +1,61 @@
+"""A frozen model's features, cached by image, so that each is computed once."""
+
+import contextlib
+import hashlib
+import logging
+import sqlite3
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from vit_jax import runtime
+from vit_jax.storage.card import ModelCard
+from vit_jax.storage.checkpoints import Tree
+
+log = logging.getLogger(__name__)
+
+
+class FeatureCache:
+    """One SQLite file a backbone. Rows are found by a hash of the resized image's pixels."""
+
+    def __init__(self, card: ModelCard, variables: Tree, dtype: str) -> None:
+        digest = hashlib.sha256(f"1 {card.model} {card.preprocessing} {dtype}".encode())
+        for leaf in jax.tree.leaves({name: tree["backbone"] for name, tree in variables.items()}):
+            digest.update(np.ravel(leaf).data)
+        path = runtime.cache_dir() / "features" / f"{digest.hexdigest()[:24]}.sqlite"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = _connect(str(path))
+        except (OSError, sqlite3.Error) as error:
+            log.warning(f"Features are not cached, because {path} cannot be used: {error}.")
+            self._database = _connect(":memory:")
+
+    def features(
+        self, images: np.ndarray, compute: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        keys = [hashlib.sha256(image.tobytes()).digest() for image in images]
+        rows = {key: self._stored(key) for key in keys}
+        missing = {key: image for key, image in zip(keys, images, strict=True) if not rows[key]}
+        if missing:
+            values = compute(np.stack(list(missing.values()))).astype(np.float32)
+            new = {key: row.tobytes() for key, row in zip(missing, values, strict=True)}
+            rows |= new
+            with contextlib.suppress(sqlite3.Error), self._database:  # a full disk only costs time
+                self._database.executemany("replace into features values (?, ?)", new.items())
+        return np.stack([np.frombuffer(rows[key], np.float32) for key in keys])
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _stored(self, key: bytes) -> bytes:
+        with contextlib.suppress(sqlite3.Error):
+            for (row,) in self._database.execute("select row from features where key = ?", [key]):
+                return row
+        return b""
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=30)
+    database.execute("create table if not exists features (key blob primary key, row blob)")
+    return database
