@@ -14,10 +14,11 @@ from benchmarks.workers import ROOT
 
 
 def whole_run(config: str, flags: Sequence[str]) -> dict[str, Any]:
-    """result.json, with the process's `wall_seconds`."""
+    """result.json, with the `wall_seconds` from starting Python to the test score."""
     with tempfile.TemporaryDirectory() as workdir:
         start = time.perf_counter()
-        subprocess.run(_command(config, flags, workdir), cwd=ROOT, check=True)
+        words = command(config, [*flags, "--config.report=false"], workdir)
+        subprocess.run(words, cwd=ROOT, check=True)
         seconds = time.perf_counter() - start
         return {**json.loads(Path(workdir, "result.json").read_text()), "wall_seconds": seconds}
 
@@ -25,13 +26,13 @@ def whole_run(config: str, flags: Sequence[str]) -> dict[str, Any]:
 def seconds_to_first_step(config: str, flags: Sequence[str], cache: str) -> float:
     """From starting Python until the first step's loss is in metrics.jsonl."""
     with tempfile.TemporaryDirectory() as workdir:
-        command = _command(config, [*flags, "--config.progress_every=1"], workdir)
+        words = command(config, [*flags, "--config.progress_every=1"], workdir)
         env, metrics = (
             {**os.environ, "JAX_COMPILATION_CACHE_DIR": cache},
             Path(workdir, "metrics.jsonl"),
         )
         start = time.perf_counter()
-        with subprocess.Popen(command, cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True) as run:
+        with subprocess.Popen(words, cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True) as run:
             while not (metrics.exists() and metrics.stat().st_size):
                 if run.poll() is not None:
                     raise SystemExit(run.stderr.read())
@@ -40,7 +41,7 @@ def seconds_to_first_step(config: str, flags: Sequence[str], cache: str) -> floa
             return time.perf_counter() - start
 
 
-def _command(config: str, flags: Sequence[str], workdir: str) -> list[str]:
+def command(config: str, flags: Sequence[str], workdir: str) -> list[str]:
     return [
         sys.executable,
         "-m",

@@ -6,6 +6,7 @@ if __name__ == "__main__":
     allocator.restart_with_huge_pages()  # as `vit-jax` does, before JAX is imported
 
 import atexit
+import dataclasses
 import itertools
 import tempfile
 import time
@@ -18,12 +19,13 @@ import numpy as np
 
 from benchmarks import workers
 from vit_jax import parallel
+from vit_jax.commands.train import open_problem
 from vit_jax.config.loading import freeze
 from vit_jax.data import catalog
 from vit_jax.data.source import ArraySource, Dataset
 from vit_jax.storage.run import Run
 from vit_jax.training.loop import Loop, Notes
-from vit_jax.training.setup import Setup
+from vit_jax.training.trainer import Trainer
 
 
 class Noise:
@@ -44,20 +46,21 @@ class Contender:
         self.config = config = freeze(fields)
         if config.dataset == "noise":
             catalog.BUILT_IN["noise"] = Noise(4 * config.batch, config.image_size)
-        self.setup = setup = Setup.of(config)
-        self.folder = tempfile.TemporaryDirectory()
-        loop = Loop(setup.trainer, Run(self.folder.name), Notes(), setup.validate, time.monotonic())
-        self.state = setup.initial_state()
-        self.steps = loop.steps(self.state, setup.batches(0))
+        self.problem = open_problem(config)
+        self.trainer, self.folder = Trainer(self.problem), tempfile.TemporaryDirectory()
+        self.state = self.trainer.initial_state()
+        loop = Loop(self.trainer, Run(self.folder.name), Notes(), time.monotonic())
+        self.steps = loop.steps(self.state)
         atexit.register(self.steps.close)
 
     def describe(self) -> dict[str, Any]:
-        trainer = self.setup.trainer
+        problem = self.problem
+        pixels = len(problem.splits.train) * np.prod(problem.card.preprocessing.shape)
         return {
             "jax": jax.__version__,
-            "devices": parallel.describe(trainer.mesh),
-            "flops_per_image": trainer.flops(1) // self.config.batch,
-            "dataset_megabytes": trainer.examples * np.prod(trainer.card.preprocessing.shape) / 1e6,
+            "devices": parallel.describe(problem.mesh),
+            "flops_per_image": problem.flops(1) // self.config.batch,
+            "dataset_megabytes": pixels / 1e6,
         }
 
     def speed(self, steps: int) -> float:
@@ -70,8 +73,7 @@ class Contender:
 
     def bare_speed(self, steps: int) -> float:
         """Images a second through the compiled step alone, on one batch."""
-        trainer, batch = self.setup.trainer, next(self.setup.batches(0))
-        step = trainer.compiled(trainer.size_at(0))
+        step, batch = self.trainer.compiled(self.problem.task_at(0)), next(self.problem.batches(0))
         state = jax.block_until_ready(jax.tree.map(jnp.copy, self.state))
         start = time.perf_counter()
         for _ in range(steps):
@@ -81,11 +83,11 @@ class Contender:
 
     def matmul_rate(self) -> float:
         """FLOP/s of a large product on each device, in the type that training uses."""
-        trainer = self.setup.trainer
-        side = 2048 if parallel.platform(trainer.mesh) == "cpu" else 8192
-        shape, dtype = (trainer.mesh.size, side, side), trainer.execution.kernels.dtype
+        problem = self.problem
+        side = 2048 if parallel.platform(problem.mesh) == "cpu" else 8192
+        shape, dtype = (problem.mesh.size, side, side), problem.execution.kernels.dtype
         matrices = jax.random.normal(jax.random.key(0), shape, dtype)
-        matrices = jax.device_put(matrices, parallel.by_example(trainer.mesh))
+        matrices = jax.device_put(matrices, parallel.by_example(problem.mesh))
         square = jax.jit(lambda x: x @ x)
         return workers.best_rate(
             lambda: square(matrices).block_until_ready(), 2 * side * matrices.size
@@ -93,9 +95,9 @@ class Contender:
 
     def for_torch(self, folder: str) -> dict[str, Any]:
         """Writes our splits into `folder`, and describes the same job for the PyTorch worker."""
-        config, card = self.config, self.setup.trainer.card
+        config, card = self.config, self.problem.card
         arrays = {}
-        for name, source in vars(self.setup.splits).items():
+        for name, source in vars(self.problem.splits).items():
             arrays[f"{name}_images"], arrays[f"{name}_labels"] = source.read(np.arange(len(source)))
         np.savez(Path(folder, "data.npz"), **arrays)
         return {
@@ -109,6 +111,20 @@ class Contender:
                 n: getattr(config, n)
                 for n in ("batch", "base_lr", "weight_decay", "label_smoothing")
             },
+        }
+
+    def text_for_torch(self, folder: str, steps: int) -> dict[str, Any]:
+        """Writes our first batches into `folder`, and compiles the step for their shapes."""
+        batches = list(itertools.islice(self.problem.batches(0), steps))
+        for batch in {batch.inputs.shape: batch for batch in batches}.values():
+            self.trainer.compiled(self.problem.task_at(0))(
+                jax.tree.map(jnp.copy, self.state), batch
+            )
+        np.savez(Path(folder, "data.npz"), *(np.stack([b.inputs, b.targets]) for b in batches))
+        return {
+            **dataclasses.asdict(self.config),
+            "data": str(Path(folder, "data.npz")),
+            "subwords": len(self.problem.card.vocabulary),
         }
 
 

@@ -25,8 +25,8 @@ from scipy.special import softmax
 import vit_jax
 from benchmarks import photos, workers
 from benchmarks.workers import Worker
-from vit_jax.classifier import Runner
 from vit_jax.pretrained import hub
+from vit_jax.training.evaluation import Runner
 
 MODELS = (
     "facebook/dinov2-small",

@@ -15,6 +15,21 @@ fail() {
   exit 1
 }
 
+# Replaces this shell by a command, or in a dry run prints it.
+dry_run=
+become() {
+  [ -n "$dry_run" ] || exec "$@"
+  local line
+  printf -v line '%q ' "$@"
+  echo "${line% }"
+}
+
+# Waits for a child and gives its status. A plain `wait` returns as soon as a signal is trapped.
+wait_for() {
+  while kill -0 "$1" 2>/dev/null; do wait "$1" || true; done
+  wait "$1"
+}
+
 # Python 3.12 and later get a newer JAX, which is faster. The lock has wheels up to 3.14.
 newest_python() {
   local minor candidate

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 
 _HOME = tempfile.mkdtemp(prefix="vit_jax-tests-")
@@ -32,7 +33,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 import vit_jax  # noqa: E402
-from tests.helpers import tiny_config  # noqa: E402
+from tests.helpers import tiny_config, write_script  # noqa: E402
 from vit_jax.main import main  # noqa: E402
 
 
@@ -73,3 +74,12 @@ def data_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("VIT_JAX_DATA_DIR", str(tmp_path / "data"))
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
+
+
+@pytest.fixture
+def launch_env(tmp_path):
+    """For the launch scripts: `tmp_path/bin` comes first on the PATH, and installing is a no-op."""
+    for name, body in {"bin/uv": "", "venv/bin/python": f'exec "{sys.executable}" "$@"'}.items():
+        write_script(tmp_path / name, body)
+    path = f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "VIT_JAX_VENV": str(tmp_path / "venv"), "VIT_JAX_EXTRAS": ""}

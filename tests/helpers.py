@@ -5,13 +5,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh
 from PIL import Image
 
 from tests import tiny
+from vit_jax.commands.train import open_problem
 from vit_jax.config.loading import freeze
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.source import Splits
 from vit_jax.models.kernels import Kernels
 from vit_jax.models.network import Network
-from vit_jax.training.setup import Setup
+from vit_jax.parallel import AXIS, make_mesh
+from vit_jax.storage.card import ModelCard
+from vit_jax.training.images import ImageProblem
+from vit_jax.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = ROOT / "tests" / "tiny.py"
@@ -24,8 +31,19 @@ def tiny_config(kind="vit", **fields):
     return config
 
 
-def tiny_setup(kind="vit", **fields):
-    return Setup.of(freeze(tiny_config(kind, **fields)))
+def tiny_trainer(kind="vit", **fields):
+    return Trainer(open_problem(freeze(tiny_config(kind, **fields))))
+
+
+def first_devices(count):
+    return Mesh(np.array(jax.devices()[:count]), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+def problem_without_data(config, side, classes=10, examples=50_000, mesh=None):
+    """For what follows from shapes alone."""
+    names, neutral = tuple(map(str, range(classes))), (0.5,) * 3
+    card = ModelCard(config.model, names, Preprocessing(side, side, neutral, neutral))
+    return ImageProblem(config, mesh or make_mesh(), card, Splits(*[range(examples)] * 3))
 
 
 def start(*words, **options):
@@ -44,10 +62,16 @@ def snapshot(folder):
 
 
 def random_network(config, shape=(8, 8, 3), classes=5, batch=4, kernels=None):
-    """A network, random values for all its variables (so that no zero hides a fault), images."""
+    """A network, random variables for it, and images."""
     random = np.random.default_rng(0)
     network = Network(config, classes, shape[:2], kernels or Kernels())
     images = random.standard_normal((batch, *shape), np.float32)
+    return network, random_variables(network, images, random=random), images
+
+
+def random_variables(network, *inputs, random=None):
+    """All are random, so that no zero hides a fault."""
+    random = random or np.random.default_rng(0)
 
     def draw(path, leaf):
         if path[-1].key in ("scale", "variance"):
@@ -55,8 +79,7 @@ def random_network(config, shape=(8, 8, 3), classes=5, batch=4, kernels=None):
         inputs = leaf.size / leaf.shape[-1] if path[-1].key in ("kernel", "filters") else 10
         return (random.standard_normal(leaf.shape) / np.sqrt(inputs)).astype(np.float32)
 
-    shapes = jax.eval_shape(network.init, jax.random.key(0), images)
-    return network, jax.tree.map_with_path(draw, shapes), images
+    return jax.tree.map_with_path(draw, jax.eval_shape(network.init, jax.random.key(0), *inputs))
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -80,3 +103,9 @@ def write_photo(path, seed, colour=(128, 128, 128), kind=None, size=(40, 36)):
     image = Image.fromarray(coarse.clip(0, 255).astype(np.uint8))
     image.resize(size, Image.Resampling.BICUBIC).save(path, kind)
     return path
+
+
+def write_script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/usr/bin/env bash\n{body}\n")
+    path.chmod(0o755)

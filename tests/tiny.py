@@ -7,7 +7,7 @@ def get_config(kind="vit"):
     config = vit_jax.default_config(kind)
     config.update(dataset="fashion_mnist_sample", train_split="train[:100]", test_split="test[:37]")
     config.update(batch=16, total_steps=12, base_lr=3e-3)
-    config.update(progress_every=3, eval_every=6, checkpoint_every=4)
+    config.update(progress_every=3, eval_every=6, checkpoint_every=4, report=False)
     config.augment.update(crop=2, flip="random")
     if kind == "vit":
         config.model.update(patch_size=7, width=16, depth=1, heads=2, mlp_dim=16)

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vit_jax.classifier import Classifier, load
+    from vit_jax.commands.compare import compare
+    from vit_jax.commands.evaluate import evaluate
+    from vit_jax.commands.export import export
     from vit_jax.commands.train import train
     from vit_jax.config.loading import default_config, load_config
     from vit_jax.errors import Interrupted, UserError
@@ -17,7 +20,10 @@ __all__ = [
     "Classifier",
     "Interrupted",
     "UserError",
+    "compare",
     "default_config",
+    "evaluate",
+    "export",
     "load",
     "load_config",
     "train",
@@ -27,7 +33,10 @@ _HOMES = {
     "Classifier": "classifier",
     "Interrupted": "errors",
     "UserError": "errors",
+    "compare": "commands.compare",
     "default_config": "config.loading",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "load": "classifier",
     "load_config": "config.loading",
     "train": "commands.train",

@@ -38,6 +38,12 @@ def keep_freed_memory() -> None:
     mallopt(arena_max, 1)  # the other arenas map every block above 64 MiB
 
 
+def release_freed_memory() -> None:
+    """Compiling leaves a few hundred megabytes of freed blocks that no step will use."""
+    if _glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _glibc() -> tuple[int, ...]:
     name, version = platform.libc_ver()
     return tuple(map(int, version.split(".")[:2])) if name == "glibc" else ()

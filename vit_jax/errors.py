@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something the user can mend. The message names the cause and the cure."""
 
 
+class DataUnavailable(UserError):
+    """A known dataset is not on this machine, and cannot be fetched."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal and saved its state. The same call resumes it."""
 

@@ -7,13 +7,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from vit_jax import allocator, runtime
+from vit_jax import allocator, flags, runtime
 from vit_jax.errors import Interrupted, UserError, suggestion
 
 UNFINISHED = 75  # EX_TEMPFAIL: a scheduler should run the same command again
 
 _OVERRIDE = "--config."
-_MODEL = "a workdir, an export, hf:OWNER/NAME, a Hugging Face or timm folder, or a .npz file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,39 +32,8 @@ def make_parser() -> tuple[argparse.ArgumentParser, list[str]]:
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    train = add("train", "train a model, or resume its run")
-    train.add_argument("--config", required=True, help="FILE.py or FILE.py:PRESET")
-    train.add_argument("--workdir", help="where the run is kept (default: a folder under runs/)")
-    train.add_argument("--profile", action="store_true", help="trace a few steps into the workdir")
-    train.epilog = "Set any field with --config.FIELD=VALUE, as in --config.model.depth=4."
-
-    evaluate = add("evaluate", "score a model: accuracy, each class, and the confusion matrix")
-    evaluate.add_argument("model", help=_MODEL)
-    evaluate.add_argument("--dataset", help="a name, a folder or a CSV file (default: the run's)")
-    evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
-    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-
-    predict = add("predict", "classify image files")
-    predict.add_argument("model", help=_MODEL)
-    predict.add_argument("images", nargs="+", help="files, or folders to search recursively")
-    predict.add_argument("--top", type=_count, default=3, help="classes to show (default: 3)")
-    styles = predict.add_mutually_exclusive_group()
-    for style in ("csv", "json"):
-        options = {"dest": "style", "action": "store_const", "const": style, "default": "table"}
-        styles.add_argument(f"--{style}", help="print one line an image", **options)  # type: ignore[arg-type]
-
-    export = add("export", "write a model for use elsewhere, and check what was written")
-    export.add_argument("model", help=_MODEL)
-    export.add_argument(
-        "--format",
-        choices=("safetensors", "onnx", "stablehlo"),
-        help="default: by the suffix of --out, or else safetensors",
-    )
-    export.add_argument("--out", help="the file, or for safetensors the folder")
-    export.add_argument("--force", action="store_true", help="replace an earlier export")
-
-    check_data = add("check-data", "count photos by class and split, and find faulty ones")
-    check_data.add_argument("path", help="a folder of photos, or a CSV file of paths and labels")
+    for add_commands in (flags.training, flags.using, flags.looking):
+        add_commands(add)
     return parser, list(commands.choices)
 
 
@@ -127,12 +95,6 @@ def _parse(argv: list[str]) -> tuple[str, dict]:
     elif overrides:
         parser.error(f"{options['command']} takes no --config.FIELD flags")
     return options.pop("command"), options
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def _version() -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from vit_jax import runtime
@@ -18,10 +19,10 @@ def make_mesh(batch: int | None = None) -> Mesh:
     runtime.configure()
     devices = jax.devices()
     if batch and batch % len(devices):
-        if devices[0].platform != "cpu" or jax.process_count() > 1:
+        if devices[0].platform != "cpu" or jax.process_count() > 1 or runtime.devices_are_chosen():
             raise UserError(
                 f"config.batch / config.accum_steps ({batch}) must be a multiple of the number "
-                f"of devices ({len(devices)})."
+                f"of devices ({len(devices)}). Change either."
             )
         devices = devices[: math.gcd(batch, len(devices))]  # CPU devices share the cores anyway
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
@@ -32,7 +33,8 @@ def platform(mesh: Mesh) -> str:
 
 
 def describe(mesh: Mesh) -> str:
-    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}"
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}{hosts}"
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -41,6 +43,20 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 def by_example(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXIS))
+
+
+def shardings(mesh: Mesh, tree: Any, sharding: str) -> Any:
+    """For weights and optimizer state. `data` copies them to every device. `fsdp` cuts each matrix
+    along the longest axis that the devices divide; vectors are too small to be worth it."""
+
+    def one(array: Any) -> NamedSharding:
+        axes = [axis for axis, length in enumerate(array.shape) if length % mesh.size == 0]
+        if sharding == "data" or array.ndim < 2 or not axes:
+            return replicated(mesh)
+        longest = max(axes, key=array.shape.__getitem__)
+        return NamedSharding(mesh, PartitionSpec(*[None] * longest, AXIS))
+
+    return jax.tree.map(one, tree)
 
 
 def own_rows(rows: np.ndarray) -> np.ndarray:
@@ -66,7 +82,7 @@ def place(tree: Any, shardings: Any) -> Any:
 def to_host(array: Any) -> np.ndarray:
     """The whole array, on every process."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        from jax.experimental import multihost_utils
-
-        return multihost_utils.process_allgather(array, tiled=True)
+        if not array.is_fully_replicated:
+            return multihost_utils.process_allgather(array, tiled=True)
+        array = array.addressable_data(0)
     return np.asarray(array)

@@ -37,10 +37,18 @@ def configure() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices < 0 and not chosen:  # type: ignore[attr-defined]
+    if jax.config.jax_num_cpu_devices < 0 and not devices_are_chosen():  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # the caller has started JAX already
             jax.config.update("jax_num_cpu_devices", _cpu_devices())
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        # A step from the cache on one host deadlocks with a freshly compiled one on another.
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def devices_are_chosen() -> bool:
+    """Whether the user has set the number of CPU devices."""
+    by_flag = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return by_flag or "JAX_NUM_CPU_DEVICES" in os.environ
 
 
 def program() -> str:
@@ -61,7 +69,7 @@ def explaining_memory_errors() -> Iterator[None]:
             raise UserError(
                 "The device ran out of memory. Raise --config.accum_steps, which splits each batch "
                 "into parts; or set --config.remat=true; or, if evaluation failed, lower "
-                "--config.batch_eval."
+                "--config.batch_eval. The plan command tells what would fit."
             ) from None
         raise
 

@@ -12,8 +12,8 @@ from scipy import stats
 
 import vit_jax
 from tests.helpers import ROOT, assert_identical, rows, write_photo
-from vit_jax.classifier import Runner
 from vit_jax.storage.checkpoints import by_path
+from vit_jax.training.evaluation import Runner
 from vit_jax.training.scores import Predictions
 
 BACKBONE = ROOT / "tests" / "pretrained" / "stored" / "dinov2-headless"

@@ -10,8 +10,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import vit_jax
 from tests.helpers import TINY, assert_close, rows, snapshot, start, tiny_config
-from vit_jax.classifier import Runner
 from vit_jax.data.catalog import open_dataset
+from vit_jax.training.evaluation import Runner
 
 
 @pytest.mark.core

@@ -12,10 +12,15 @@ from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import Config
 
 FIELDS = sorted(
-    {name for kind in ("vit", "resnet") for name in flatten(default_config(kind).to_dict())}
+    {
+        name
+        for kind in ("vit", "resnet", "translator")
+        for name in flatten(default_config(kind).to_dict())
+    }
 )
 SHIPPED = [
     *("vit_quickstart", "finetune", "finetune:full", "vit_imagenet", "vit_cifar", "resnet_cifar"),
+    *("transformer_translate", "transformer_translate:base"),
     *(f"vit_cifar:{preset}" for preset in ("conv", "textbook", "bench", "full")),
     *(f"resnet_cifar:{preset}" for preset in ("resnet18", "resnet20", "resnet110", "full")),
 ]
@@ -80,7 +85,7 @@ def test_a_wrong_field_is_refused_by_name_before_anything_is_written(flag, messa
 
 
 @given(
-    st.sampled_from(["vit", "resnet"]),
+    st.sampled_from(["vit", "resnet", "translator"]),
     st.sampled_from(FIELDS),
     st.text(max_size=6) | st.floats().map(str),
 )

@@ -5,15 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, random_network
+from tests.helpers import assert_close, problem_without_data, random_network
 from vit_jax import fast, parallel
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.models import ResNetConfig, ViTConfig
-from vit_jax.data.loader import Batch
-from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.fast import gpu
 from vit_jax.models.kernels import Kernels
-from vit_jax.storage.card import ModelCard
 from vit_jax.training.trainer import Trainer
 
 
@@ -25,17 +22,7 @@ def test_the_train_step_lowers_in_bfloat16(name, platform, monkeypatch):
     monkeypatch.setattr(fast, "has_cudnn_attention", lambda mesh: False)
     shallow = {} if "resnet" in name else {"model.depth": "1"}
     config = freeze(load_config(name), {"accum_steps": "2", "remat": "true", **shallow})
-    side = config.image_size or 32
-    card = ModelCard(config.model, tuple("abc"), Preprocessing(side, side, (0.5,) * 3, (0.5,) * 3))
-    trainer = Trainer(config, card, parallel.make_mesh(), 50_000)
-    images = jax.ShapeDtypeStruct((config.batch, side, side, 3), np.uint8)
-    numbers, weights = (
-        jax.ShapeDtypeStruct((config.batch,), kind) for kind in (np.int32, np.float32)
-    )
-
-    traced = trainer.compiled((side, side)).trace(
-        trainer.shapes, Batch(images, numbers, weights, numbers)
-    )
+    traced = Trainer(problem_without_data(config, config.image_size)).trace()
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     products = [
         line for line in text.splitlines() if "dot_general" in line or "convolution" in line

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, random_network, tiny_setup
+from tests.helpers import assert_close, random_network, tiny_trainer
 from tests.models import numpy_reference as reference
 from vit_jax import fast, parallel
 from vit_jax.config.models import ResNetConfig, ViTConfig
 from vit_jax.config.schema import AugmentConfig
 from vit_jax.data.loader import Batch
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.fast.cpu import CpuKernels
+from vit_jax.fast.cpu import CpuKernels, LeanCpuKernels
 from vit_jax.models.kernels import Kernels
 from vit_jax.training.evaluation import compile_forward
 from vit_jax.training.gradients import make_gradients
@@ -21,6 +21,7 @@ from vit_jax.training.tasks import ImageClassification
 
 PREPROCESSING = Preprocessing(12, 12, (0.5,) * 3, (0.25,) * 3)
 MODELS = {
+    "lean resnet": ResNetConfig(depth=18, stage_blocks=(1, 1), widths=(8, 12), activation="gelu"),
     "vit": ViTConfig(width=16, depth=2, heads=2, dropout=0.2, stochastic_depth=0.3),
     "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), pool="average"),
     "resnet": ResNetConfig(depth=8, widths=(8, 8, 12)),
@@ -82,6 +83,8 @@ def test_losses_statistics_gradients_and_predictions(name):
     )
     params, state = variables["params"], {k: v for k, v in variables.items() if k != "params"}
     execution = fast.choose(mesh, MODELS[name], (12, 12), remat=True)
+    if name == "lean resnet":
+        execution = fast.for_hardware(mesh, "float32", False, LeanCpuKernels)
     execution = dataclasses.replace(execution, micro_batch=1)
     quick = network.clone(kernels=execution.kernels)
 
@@ -107,8 +110,7 @@ def test_losses_statistics_gradients_and_predictions(name):
 
 
 def test_accumulation_puts_no_convolution_in_its_loop():
-    setup = tiny_setup("resnet", model__design="classic", accum_steps=2)
-    trainer = setup.trainer
-    text = trainer.compiled((8, 8)).lower(trainer.shapes, next(setup.batches(0))).as_text()
+    trainer = tiny_trainer("resnet", model__design="classic", accum_steps=2)
+    text = trainer.trace().lower().as_text()
     assert "stablehlo.while" in text
     assert "stablehlo.convolution" not in text

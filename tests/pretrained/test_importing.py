@@ -16,8 +16,8 @@ from scipy.special import softmax
 
 import vit_jax
 from tests.helpers import assert_close
-from vit_jax.classifier import Runner
 from vit_jax.pretrained.imported import resize_positions
+from vit_jax.training.evaluation import Runner
 
 STORED = Path(__file__).with_name("stored")
 OUTPUTS = json.loads((STORED / "outputs.json").read_text())
@@ -107,7 +107,8 @@ def test_another_resolution():
         ("vit", {"model_type": "swin"}, {}, "is a swin"),
         ("vit", {"hidden_act": "silu"}, {}, "activation cannot be 'silu'"),
         ("vit", {"intermediate_size": 10**9}, {}, r"mlp\.down\.kernel is \(12, 8\)"),
-        ("vit", {"num_hidden_layers": 10**9}, {}, r"lacks the tensor encoder\.layer\.2"),
+        ("vit", {"num_hidden_layers": 10**9}, {}, "depth must be from 1 to 1,000"),
+        ("vit", {"num_hidden_layers": 1000}, {}, r"lacks the tensor encoder\.layer\.2"),
         ("vit", {}, {"vit.layernorm.bias": None}, r"lacks the tensor layernorm\.bias"),
         ("vit", {}, {"vit.extra": np.ones(1)}, "no place for:\n  extra"),
         ("dinov2", {"use_swiglu_ffn": True}, {}, "use_swiglu_ffn"),

@@ -1,8 +1,10 @@
+import errno
 import json
 import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -162,3 +164,45 @@ def test_stored_runs_still_open_and_resume(name, tmp_path):
     assert_close(vit_jax.load(workdir).predict(image), np.array(expected["stopped"]))
     vit_jax.train(ConfigDict(json.loads((workdir / "config.json").read_text())), workdir)
     assert_close(vit_jax.load(workdir).predict(image), np.array(expected["finished"]), 1e-3)
+
+
+def test_a_read_only_workdir_is_refused(run_copy, cli, monkeypatch):
+    def refuse(*args, **options):  # file modes would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    before = snapshot(run_copy)
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    status, _, error = cli(f"--config={TINY}", f"--workdir={run_copy}")
+    assert status == 1
+    assert "Cannot write" in error and "Read-only file system" in error
+    assert snapshot(run_copy) == before and cli("evaluate", run_copy)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("group", "field", "value", "message"),
+    [
+        ("model", "depth", 10**9, "1,000"),
+        ("preprocessing", "height", 10**6, "4096"),
+        ("model", "width", 2**26, "does not belong"),
+    ],
+)
+def test_sizes_that_a_card_claims_take_no_memory(group, field, value, message, run_copy):
+    record = json.loads((run_copy / "model.json").read_text())
+    record[group][field] = value
+    (run_copy / "model.json").write_text(json.dumps(record))
+    with pytest.raises(vit_jax.UserError, match=message):
+        vit_jax.load(run_copy)
+
+
+def test_arrays_larger_than_their_record_are_not_read(run_copy, tmp_path, monkeypatch):
+    import orbax.checkpoint as ocp
+
+    larger = jax.tree.map(lambda x: np.repeat(x, 3, axis=0), vit_jax.load(run_copy).variables)
+    other = Run(tmp_path / "other").checkpoints
+    other.save(12, larger, notes={})
+    other.wait()
+    shutil.rmtree(run_copy / "checkpoints/12/params")
+    shutil.copytree(other.folder / "12/params", run_copy / "checkpoints/12/params")
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", lambda *a, **k: pytest.fail("read"))
+    with pytest.raises(vit_jax.UserError, match="do not have the sizes"):
+        vit_jax.load(run_copy)

@@ -11,9 +11,9 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import ArraySource
 from vit_jax.storage.checkpoints import by_path
 from vit_jax.training import probe
+from vit_jax.training.images import class_weights
 from vit_jax.training.layerwise import rate_factors
 from vit_jax.training.optimizer import make_optimizer
-from vit_jax.training.setup import class_weights
 from vit_jax.training.tasks import ImageClassification
 
 

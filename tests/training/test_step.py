@@ -3,16 +3,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.helpers import assert_close, random_network, tiny_setup
+from tests.helpers import assert_close, problem_without_data, random_network, tiny_trainer
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.models import ViTConfig
 from vit_jax.config.schema import AugmentConfig
 from vit_jax.data.loader import Batch, Order
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.parallel import make_mesh
-from vit_jax.storage.card import ModelCard
 from vit_jax.training.tasks import ImageClassification
-from vit_jax.training.trainer import Trainer
 
 PREPROCESSING = Preprocessing(8, 8, (0.2, 0.4, 0.6), (0.5, 0.25, 0.1))
 
@@ -43,10 +40,10 @@ def test_alternating_flips_show_each_image_both_ways_in_two_epochs():
 
 
 def test_the_step_donates_its_state_and_averages_its_weights():
-    setup = tiny_setup(ema=0.15)
-    state = first = setup.initial_state()
+    trainer = tiny_trainer(ema=0.15)
+    state = first = trainer.initial_state()
     average = jax.tree.map(lambda x: np.array(x.copy()), state.params)
-    steps = setup.trainer.steps(state, setup.batches(0), 0)
+    steps = trainer.steps(state, trainer.problem.batches(0), 0)
     for decay in (0.1, 0.15, 0.15):
         _, state, _ = next(steps)
         average = jax.tree.map(
@@ -57,22 +54,19 @@ def test_the_step_donates_its_state_and_averages_its_weights():
 
 
 def test_flops_follow_the_image_size_of_each_step():
-    trainer = tiny_setup(augment__scales=(0.5, 0.75, 1.0), total_steps=10).trainer
-    assert [trainer.size_at(step)[0] for step in range(10)] == [14] * 3 + [21] * 3 + [28] * 4
+    problem = tiny_trainer(augment__scales=(0.5, 0.75, 1.0), total_steps=10).problem
+    assert [problem.task_at(step).size[0] for step in range(10)] == [14] * 3 + [21] * 3 + [28] * 4
 
     def by_hand(patches):
         tokens = patches + 1
         return 6 * 16 * (patches * 49 * 16 + tokens * (6 * 16**2 + 2 * tokens * 16) + 16 * 10)
 
-    assert trainer.flops(3) == 3 * by_hand(4)
-    assert trainer.flops(10) == 3 * by_hand(4) + 3 * by_hand(9) + 4 * by_hand(16)
+    assert problem.flops(3) == 3 * by_hand(4)
+    assert problem.flops(10) == 3 * by_hand(4) + 3 * by_hand(9) + 4 * by_hand(16)
 
 
 @pytest.mark.parametrize("name", ["vit_cifar", "vit_cifar:conv", "resnet_cifar"])
 def test_the_default_recipes_keep_to_their_budget(name):
     config = freeze(load_config(name))
-    card = ModelCard(
-        config.model, tuple("0123456789"), Preprocessing(32, 32, (0.5,) * 3, (0.5,) * 3)
-    )
-    trainer = Trainer(config, card, make_mesh(), round(50_000 * (1 - config.val_fraction)))
-    assert 0.9e14 < trainer.flops(trainer.total_steps) <= 1e14
+    problem = problem_without_data(config, 32, examples=round(50_000 * (1 - config.val_fraction)))
+    assert 0.9e14 < problem.flops(problem.total_steps) <= 1e14

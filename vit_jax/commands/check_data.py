@@ -3,7 +3,7 @@
 import collections
 from pathlib import Path
 
-from vit_jax.commands import text
+from vit_jax import terminal
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.own.photos import Collection
@@ -21,7 +21,7 @@ def command(path: str) -> None:
         _print_counts(collection)
     finally:  # they may explain why the data cannot be divided
         for warning in warnings:
-            print("\n" + "\n".join(map(text.printable, warning.split("\n"))))
+            print("\n" + "\n".join(map(terminal.printable, warning.split("\n"))))
     if not warnings:
         print("\nNo unreadable files, no duplicates across splits, and no imbalance.")
 
@@ -32,6 +32,6 @@ def _print_counts(collection: Collection) -> None:
     counts = [collections.Counter(labels_of(s).tolist()) for s in splits.values()]
     rows = [[name, *(f"{c[n]:,}" for c in counts)] for n, name in enumerate(dataset.class_names)]
     totals = ["all", *(f"{len(source):,}" for source in splits.values())]
-    print(text.table([["class", *splits], *rows, totals]))
+    print(terminal.table([["class", *splits], *rows, totals]))
     if len(dataset.split_names) < 3:
         print("\nThe splits that the data lacks are held out of its training images, as shown.")

@@ -1,50 +1,94 @@
-"""`vit-jax evaluate`."""
+"""`vit-jax evaluate`, and `vit_jax.evaluate`."""
 
 import dataclasses
 import json
 import logging
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vit_jax.classifier import Runner
-from vit_jax.commands import text
+from vit_jax import runtime, terminal
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.source import Dataset, Source, labels_of
+from vit_jax.data.text.pairs import all_pairs, open_pairs
 from vit_jax.errors import UserError, listed
 from vit_jax.storage.run import Run
+from vit_jax.text.interpreter import Interpreter
+from vit_jax.training.evaluation import Runner
+
+Opener = Callable[[str], Dataset]
 
 _MOST_COLUMNS = 20  # of a printed confusion matrix
 
 log = logging.getLogger(__name__)
 
 
-def command(model: str, dataset: str | None, split: str | None, as_json: bool) -> None:
-    runner, run = Runner.open(model), Run(model)
+def evaluate(
+    model: str | os.PathLike[str], dataset: str | None = None, split: str | None = None
+) -> dict[str, Any]:
+    """Scores a model, and returns the object that `vit-jax evaluate --json` prints.
+
+    Args:
+      model: anything that `vit_jax.load` takes, or a translation run.
+      dataset: a name, a folder or a table. By default, the run's own.
+      split: by default, the test split.
+    """
+    runtime.log_to_stderr()
+    model, run = os.fspath(model), Run(model)
+    if run.holds_text():
+        interpreter, variables = Interpreter.open(model)
+        languages = interpreter.card.model.source, interpreter.card.model.target
+        _, source = _data(model, dataset, split, lambda name: open_pairs(name, languages))
+        return interpreter.scores(variables, *all_pairs(source))
+
+    runner = Runner.open(model)
     runner.require_head()
-    config = run.config() if not model.startswith("hf:") and run.exists() else None
-    if config and (dataset is None or catalog.located(dataset) == config.dataset):
-        data, source = _own_data(run, config, split)
-    elif dataset:
-        data = catalog.open_dataset(dataset)
-        source = data.split(split or _split_to_score(data, dataset))
+    data, source = _data(model, dataset, split, catalog.open_dataset)
+    names = list(runner.card.class_names)
+    numbers = _numbers(data, source, names)
+    predictions = runner.predictions(
+        source, (run.config() if run.exists() else Config()).batch_eval
+    )
+    return dataclasses.replace(predictions, labels=numbers[predictions.labels]).details(names)
+
+
+def command(model: str, dataset: str | None, split: str | None, as_json: bool) -> None:
+    report = evaluate(model, dataset, split)
+    if as_json:
+        print(json.dumps(report))
+    elif "bleu" in report:
+        print(
+            f"BLEU {report['bleu']:.2f} on {report['examples']:,} sentences (sacreBLEU's defaults)"
+        )
+        print(f"Perplexity {report['perplexity']:.2f} a subword")
+    else:
+        print(_described(report))
+
+
+def _data(
+    model: str, name: str | None, split: str | None, opener: Opener
+) -> tuple[Dataset, Source]:
+    run = Run(model)
+    if run.exists() and (name is None or catalog.located(name) == run.config().dataset):
+        data, source = _own_data(run, split, opener)
+    elif name:
+        data = opener(name)
+        source = data.split(split or _split_to_score(data, name))
     else:
         raise UserError(f"{model} is not a run, so it has no test set. Name one with --dataset.")
     if not len(source):
-        raise UserError(f"The split {split} holds no images. Choose another --split.")
-
-    names = list(runner.card.class_names)
-    numbers = _numbers(data, source, names)
-    predictions = runner.predictions(source, (config or Config()).batch_eval)
-    report = dataclasses.replace(predictions, labels=numbers[predictions.labels]).details(names)
-    print(json.dumps(report) if as_json else _described(report))
+        raise UserError(f"The split {split} holds no examples. Choose another --split.")
+    return data, source
 
 
-def _own_data(run: Run, config: Config, split: str | None) -> tuple[Dataset, Source]:
+def _own_data(run: Run, split: str | None, opener: Opener) -> tuple[Dataset, Source]:
     """The run's own splits, held-out ones included."""
+    config = run.config()
     try:
-        data = catalog.open_dataset(config.dataset)
+        data = opener(config.dataset)
     except UserError as error:
         raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
     splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"
@@ -90,7 +134,7 @@ def _described(report: dict[str, Any]) -> str:
         f"Accuracy {report['accuracy']:.2%} on {report['examples']:,} images "
         f"(95% confidence interval {low:.2%} to {high:.2%})\n"
         f"Top-5 accuracy {report['top5_accuracy']:.2%}",
-        text.table([["class", "images", "precision", "recall"], *rows]),
+        terminal.table([["class", "images", "precision", "recall"], *rows]),
     ]
     if len(shown) > _MOST_COLUMNS:
         return "\n\n".join([*parts, "The confusion matrix is too wide to print; --json has it."])
@@ -99,4 +143,4 @@ def _described(report: dict[str, Any]) -> str:
         [f"{letter}  {c['name']}", *confusion[number, shown]]
         for letter, c, number in zip(letters, classes, shown, strict=True)
     ]
-    return "\n\n".join([*parts, text.table([["true \\ predicted", *letters], *matrix])])
+    return "\n\n".join([*parts, terminal.table([["true \\ predicted", *letters], *matrix])])

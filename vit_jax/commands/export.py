@@ -1,20 +1,21 @@
-"""`vit-jax export`."""
+"""`vit-jax export`, and `vit_jax.export`."""
 
 import importlib
 import logging
+import os
 import tempfile
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from vit_jax import files
-from vit_jax.classifier import Runner
-from vit_jax.errors import UserError
+from vit_jax import files, runtime
+from vit_jax.errors import UserError, suggestion
 from vit_jax.pretrained.sources import open_model
-from vit_jax.storage import export
+from vit_jax.storage import export as stored
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
+from vit_jax.training.evaluation import Runner
 
 _TOLERANCE = 1e-3  # of the largest logit
 _SUFFIXES = {"safetensors": "", "onnx": ".onnx", "stablehlo": ".stablehlo"}
@@ -22,7 +23,24 @@ _SUFFIXES = {"safetensors": "", "onnx": ".onnx", "stablehlo": ".stablehlo"}
 log = logging.getLogger(__name__)
 
 
-def command(model: str, format: str | None, out: str | None, force: bool) -> None:
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    format: str | None = None,
+    force: bool = False,
+) -> None:
+    """Writes a model for use elsewhere, after checking that it computes the same.
+
+    Args:
+      model: anything that `vit_jax.load` takes.
+      out: a file, or for safetensors a folder.
+      format: `safetensors`, `onnx` or `stablehlo`. By default it follows from the suffix of `out`.
+      force: whether to replace an earlier export.
+    """
+    runtime.log_to_stderr()
+    if format and format not in _SUFFIXES:
+        raise UserError(f"There is no format {format!r}. {suggestion(format, _SUFFIXES)}")
     by_suffix = {suffix: name for name, suffix in _SUFFIXES.items()}
     format = format or by_suffix.get(Path(out or "").suffix, "safetensors")
     target = Path(out or f"model{_SUFFIXES[format]}").expanduser().resolve()
@@ -48,6 +66,9 @@ def command(model: str, format: str | None, out: str | None, force: bool) -> Non
     log.info(f"Wrote {target} ({size / 1e6:,.1f} MB). It matches the model within {error:.0e}.")
 
 
+command = export
+
+
 def _write_and_compare(path: Path, format: str, card: ModelCard, variables: Tree) -> float:
     """The largest difference between the model's outputs and the file's, relative to their size."""
     images = np.random.default_rng(0).integers(0, 256, (3, *card.preprocessing.shape), np.uint8)
@@ -56,7 +77,7 @@ def _write_and_compare(path: Path, format: str, card: ModelCard, variables: Tree
         expected = Runner(card, variables, "float32").outputs(images)
         if format == "safetensors":
             path.mkdir()
-            export.write(files.resolve(path), card, variables)
+            stored.write(files.resolve(path), card, variables)
             again = Runner(*open_model(path).fitted(), "float32").outputs(images)
             ours, theirs = (np.concatenate(x, axis=1) for x in (expected, again))
         else:
@@ -71,7 +92,7 @@ def _require_free(target: Path, format: str, force: bool) -> None:
         return
     contents = {path.name for path in target.iterdir()} if target.is_dir() else None
     if (contents is not None) != (format == "safetensors") or (contents or set()) - set(
-        export.FILES
+        stored.FILES
     ):
         raise UserError(f"{target} exists, and is not a {format} export. Choose another --out.")
     if contents != set() and not force:

@@ -6,17 +6,15 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vit_jax.classifier import BATCH, Runner
-from vit_jax.commands import text
+from vit_jax import terminal
 from vit_jax.data.decoding import Unreadable
-from vit_jax.data.own.listing import images_under
+from vit_jax.data.own.listing import expand
 from vit_jax.data.preprocessing import decoders
-from vit_jax.errors import UserError
+from vit_jax.training.evaluation import BATCH, Runner
 
 Row = dict[str, Any]
 
@@ -25,10 +23,7 @@ log = logging.getLogger(__name__)
 
 def command(model: str, images: Sequence[str], top: int, style: str) -> int:
     """Returns 1 if some file could not be read, after predicting all the others."""
-    paths = [path for name in images for path in _expand(name)]
-    if not paths:
-        raise UserError(f"There are no images in {', '.join(images)}.")
-    failures: list[str] = []
+    paths, failures = expand(images), list[str]()
     runner = Runner.open(model)
     runner.require_head()
     rows = _rows(runner, paths, top, failures)
@@ -38,10 +33,6 @@ def command(model: str, images: Sequence[str], top: int, style: str) -> int:
     return 1 if failures else 0
 
 
-def _expand(name: str) -> Iterable[str]:
-    return images_under(Path(name)) if Path(name).is_dir() else [name]
-
-
 def _rows(runner: Runner, paths: list[str], top: int, failures: list[str]) -> Iterator[Row]:
     names = runner.card.class_names
 
@@ -49,7 +40,7 @@ def _rows(runner: Runner, paths: list[str], top: int, failures: list[str]) -> It
         try:
             return runner.card.preprocessing.fit(path)
         except Unreadable as error:
-            log.warning(text.printable(str(error)))
+            log.warning(terminal.printable(str(error)))
             failures.append(path)
             return None
 
@@ -78,7 +69,7 @@ def _print_csv(rows: Iterable[Row]) -> None:
     writer.writerow(["path", "label", "index", "probability", "top"])
     for row in rows:
         top = "; ".join(f"{c['label']} {c['probability']:.4f}" for c in row["top"])
-        path, label, top = map(text.spreadsheet_cell, (row["path"], row["label"], top))
+        path, label, top = map(terminal.spreadsheet_cell, (row["path"], row["label"], top))
         writer.writerow([path, label, row["index"], f"{row['probability']:.6f}", top])
 
 
@@ -88,4 +79,4 @@ def _print_table(rows: Iterable[Row]) -> None:
         return [row["path"], row["label"], f"{row['probability']:11.1%}", others]
 
     heading = ["image", "class", "probability", "then"]
-    print(text.table(list(itertools.chain([heading], map(cells, rows))), left=4))
+    print(terminal.table(list(itertools.chain([heading], map(cells, rows))), left=4))

@@ -8,62 +8,67 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from vit_jax import parallel
-from vit_jax.classifier import BATCH, Runner
+from vit_jax import hosts, parallel
 from vit_jax.commands import summary
 from vit_jax.config.schema import Config
-from vit_jax.data import catalog
 from vit_jax.data.source import Source
+from vit_jax.errors import UserError
 from vit_jax.storage.features import FeatureCache
 from vit_jax.storage.metrics import MetricsWriter
 from vit_jax.storage.run import Run
 from vit_jax.training import probe
+from vit_jax.training.answers import answers_of
+from vit_jax.training.evaluation import BATCH, Runner
 from vit_jax.training.flops import image_flops
+from vit_jax.training.images import ImageProblem, class_weights
 from vit_jax.training.scores import Predictions
-from vit_jax.training.setup import class_weights, starting_point
 
 log = logging.getLogger(__name__)
 
 
 def run_probe(config: Config, run: Run, began: float) -> dict[str, Any]:
-    mesh, dataset = parallel.make_mesh(), catalog.open_dataset(config.dataset)
-    splits, classes = catalog.divide(dataset, config), len(dataset.class_names)
-    card, variables = starting_point(config, dataset.class_names)
-    summary.introduce(config, card, splits, mesh, "a linear head on frozen features", run)
-    with run.claimed(config, card, splits.fingerprints()):
-        if run.checkpoints.load_newest_whole({"params": variables["params"]}) and (
-            result := run.result()
-        ):
+    if hosts.are_several():
+        raise UserError("config.finetune.probe runs on one host. Start a single process.")
+    problem = ImageProblem.open(config, parallel.make_mesh())
+    summary.introduce(problem, run, "a linear head on frozen features")
+    with run.claimed(config, problem.card, problem.splits.fingerprints()):
+        is_saved = run.checkpoints.load_newest_whole({"params": problem.pretrained["params"]})
+        if is_saved and (result := run.result()):
             log.info("This run has already finished.")
-            return result
-        run.reopen(card)
-        runner, weights = (
-            Runner(card, variables, config.dtype),
-            class_weights(config, splits.train, classes),
-        )
-        with contextlib.closing(FeatureCache(card, variables, config.dtype)) as cache:
-            train, val, test = (
-                _examples(runner, cache, source, name, weights)
-                for name, source in vars(splits).items()
-            )
-        head, row = _choose_head(train, val, classes, MetricsWriter(run.folder, 0))
+        else:
+            run.reopen(problem.card)
+            result = _fit(problem, run)
+            result = run.finish(result | {"total_seconds": round(time.monotonic() - began, 2)})
+        summary.leave_report(run, problem.splits.test)
+    return result
 
-        params = {**variables.pop("params"), "head": {"kernel": head.kernel, "bias": head.bias}}
-        if not run.checkpoints.steps():
-            run.checkpoints.prune(1, also=())
-            run.checkpoints.save(1, {"params": params, "model_state": variables}, notes={})
-            run.checkpoints.wait()
-        return run.finish(
-            summary.result(card, mesh, Predictions(head.logits(test.features), test.labels))
-            | {
-                "val_accuracy": row.get("val_accuracy"),
-                "penalty": head.penalty,
-                "steps": 1,
-                "train_examples": len(splits.train),
-                "train_flops": len(splits.train) * image_flops(card, card.image_size),
-                "total_seconds": round(time.monotonic() - began, 2),
-            }
+
+def _fit(problem: ImageProblem, run: Run) -> dict[str, Any]:
+    """Chooses the head, saves the whole model, and scores it."""
+    config, card, splits = problem.config, problem.card, problem.splits
+    variables, classes = dict(problem.pretrained), len(card.class_names)
+    runner = Runner(card, variables, config.dtype)
+    weights = class_weights(config, splits.train, classes)
+    with contextlib.closing(FeatureCache(card, variables, config.dtype)) as cache:
+        train, val, test = (
+            _examples(runner, cache, source, name, weights) for name, source in vars(splits).items()
         )
+    head, row = _choose_head(train, val, classes, MetricsWriter(run.folder, 0))
+
+    params = {**variables.pop("params"), "head": {"kernel": head.kernel, "bias": head.bias}}
+    if not run.checkpoints.steps():
+        run.checkpoints.prune(1, also=())
+        run.checkpoints.save(1, {"params": params, "model_state": variables}, notes={})
+        run.checkpoints.wait()
+    predictions = Predictions(head.logits(test.features), test.labels)
+    answers_of(predictions, splits.test, card.preprocessing).write(run.folder)
+    return summary.result(card, problem.mesh, predictions.scores()) | {
+        "val_accuracy": row.get("val_accuracy"),
+        "penalty": head.penalty,
+        "steps": 1,
+        "train_examples": len(splits.train),
+        "train_flops": len(splits.train) * image_flops(card, card.image_size),
+    }
 
 
 def _examples(

@@ -13,19 +13,22 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from vit_jax import parallel, runtime
-from vit_jax.classifier import Runner
+from vit_jax import hosts, parallel, runtime
 from vit_jax.commands import summary
 from vit_jax.commands.probe import run_probe
 from vit_jax.config.loading import freeze, load_config, split_spec
+from vit_jax.config.models import TranslatorConfig
 from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.data import catalog
 from vit_jax.pretrained import sources
 from vit_jax.storage.run import Run
+from vit_jax.text.problem import TranslationProblem
+from vit_jax.training.images import ImageProblem
 from vit_jax.training.loop import Loop, Notes, resume
+from vit_jax.training.problem import Problem
 from vit_jax.training.profiling import profiled
-from vit_jax.training.setup import Setup
+from vit_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +47,18 @@ def train(config: ConfigDict, workdir: str | os.PathLike[str] | None = None) -> 
     return run_training(frozen, workdir or Path("runs", f"{frozen.model.kind}-{_digest(frozen)}"))
 
 
-def command(config: str, overrides: Mapping[str, str], workdir: str | None, profile: bool) -> None:
-    values = load_config(config)
-    frozen = freeze(values, overrides)
-    if workdir is None:
-        path, preset = split_spec(config)
-        variant = _digest(frozen) if overrides.keys() - FREE_FIELDS else ""
-        workdir = str(
-            Path("runs", "-".join(filter(None, (PureWindowsPath(path).stem, preset, variant))))
-        )
-    run_training(frozen, workdir, profile)
+def command(
+    config: str, overrides: Mapping[str, str], workdir: str | None, profile: bool, **cluster: Any
+) -> None:
+    frozen = freeze(load_config(config), overrides)
+    variant = _digest(frozen) if overrides.keys() - FREE_FIELDS else ""
+    with hosts.joined(**cluster):
+        run_training(frozen, workdir or default_workdir(config, variant), profile)
+
+
+def default_workdir(spec: str, variant: str = "") -> str:
+    path, preset = split_spec(spec)
+    return str(Path("runs", "-".join(filter(None, (PureWindowsPath(path).stem, preset, variant)))))
 
 
 def run_training(
@@ -61,8 +66,10 @@ def run_training(
 ) -> dict[str, Any]:
     began = time.monotonic()
     runtime.log_to_stderr()
-    config, run = _located(config), Run(workdir)
-    run.require_config(config)  # before any download
+    runtime.configure()
+    config, run = located(config), Run(workdir)
+    with hosts.together():
+        run.require_config(config)  # before any download
     with runtime.explaining_memory_errors():
         result = (
             run_probe(config, run, began)
@@ -73,39 +80,49 @@ def run_training(
     return {**result, "workdir": os.fspath(workdir)}
 
 
+def open_problem(config: Config, run: Run | None = None) -> Problem:
+    mesh = parallel.make_mesh(config.batch // config.accum_steps)
+    if isinstance(config.model, TranslatorConfig):
+        return TranslationProblem.open(config, mesh, run)
+    return ImageProblem.open(config, mesh)
+
+
 def _descend(config: Config, run: Run, began: float, profile: bool) -> dict[str, Any]:
     """Trains by gradient descent, from the newest checkpoint if there is one."""
-    setup = Setup.of(config)
-    trainer, card, splits = setup.trainer, setup.trainer.card, setup.splits
-    summary.introduce(config, card, splits, trainer.mesh, summary.plan(trainer), run)
+    with hosts.together():
+        problem = open_problem(config, run)
+    trainer, card, splits, mesh = Trainer(problem), problem.card, problem.splits, problem.mesh
+    summary.introduce(problem, run)
     with run.claimed(config, card, splits.fingerprints()):
-        state, notes = resume(run, trainer) or (setup.initial_state(), Notes())
-        if notes.step == trainer.total_steps and (result := run.result()):
+        state, notes = resume(run, trainer) or (trainer.initial_state(), Notes())
+        result = run.result() if notes.step == problem.total_steps else None
+        if hosts.any_of(result is None):
+            if notes.step:
+                log.info(f"Resuming from step {notes.step:,}.")
+            run.reopen(card)
+            loop = Loop(trainer, run, notes, began)
+            states = loop.steps(state)
+            for newest in profiled(states, run.folder / "tensorboard") if profile else states:
+                state = newest
+            scores = problem.test(jax.tree.map(parallel.to_host, state.weights), run)
+            result = run.finish(
+                summary.result(card, mesh, scores)
+                | {
+                    "val_accuracy": notes.val_accuracy,
+                    "steps": problem.total_steps,
+                    "train_examples": len(splits.train),
+                    "train_flops": problem.flops(problem.total_steps),
+                    "total_seconds": round(loop.seconds(), 2),
+                }
+            )
+        else:
             log.info("This run has already finished.")
-            return result
-        if notes.step:
-            log.info(f"Resuming from step {notes.step:,}.")
-        run.reopen(card)
-        loop = Loop(trainer, run, notes, setup.validate, began)
-        states = loop.steps(state, setup.batches(notes.step))
-        for newest in profiled(states, run.folder / "tensorboard") if profile else states:
-            state = newest
-
-        # The test set is scored just as `vit-jax evaluate` will score it.
-        runner = Runner(card, jax.tree.map(parallel.to_host, state.weights), config.dtype)
-        return run.finish(
-            summary.result(card, trainer.mesh, runner.predictions(splits.test, config.batch_eval))
-            | {
-                "val_accuracy": notes.val_accuracy,
-                "steps": trainer.total_steps,
-                "train_examples": trainer.examples,
-                "train_flops": trainer.flops(trainer.total_steps),
-                "total_seconds": round(loop.seconds(), 2),
-            }
-        )
+        summary.leave_report(run, splits.test)
+    assert result
+    return result
 
 
-def _located(config: Config) -> Config:
+def located(config: Config) -> Config:
     """With absolute paths, so that the stored config means the same from any folder."""
     pretrained = config.pretrained and sources.located(config.pretrained)
     return dataclasses.replace(

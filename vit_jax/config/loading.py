@@ -22,7 +22,7 @@ def default_config(model: str = "vit") -> ConfigDict:
     """Every field at its default, locked so that a misspelt name is an error.
 
     Args:
-      model: `vit`, `resnet`, or a named size such as `ViT-B/16` or `ResNet-50`.
+      model: `vit`, `resnet`, `translator`, or a named size such as `ViT-B/16` or `ResNet-50`.
     """
     if model not in MODELS:
         raise UserError(f"There is no model {model!r}. {suggestion(model, MODELS)}")
@@ -68,6 +68,8 @@ def split_spec(spec: str) -> tuple[str, str]:
 def freeze(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, str] = {}) -> Config:
     """Applies flags, given as dotted path -> text, then checks the whole config."""
     values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    if "variants" in values:
+        raise UserError("This config is a study of several runs. Use the study command.")
     for path, text in flags.items():
         _override(values, path, text)
     return parse(Config, values)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
-from vit_jax.config.parsing import Count, FieldError, Fraction, NonNegative, Positive
+from vit_jax.config.parsing import Count, FieldError, Fraction, Layers, NonNegative, Positive, Rule
 from vit_jax.errors import UserError
 
 Activation = Literal["relu", "gelu", "gelu_tanh"]
@@ -15,7 +15,7 @@ class TransformerConfig:
     """What a stack of Transformer blocks needs."""
 
     width: Count = 192
-    depth: Count = 6
+    depth: Layers = 6
     heads: Count = 3
     mlp_dim: Count | None = None  # None: 4 * width
     norm_placement: Literal["pre", "post", "mixed"] = "pre"
@@ -91,7 +91,7 @@ class ResNetConfig:
     kind: Literal["resnet"] = "resnet"
     depth: Literal[8, 11, 20, 32, 44, 56, 110, 18, 34, 50] = 20
     widths: tuple[Count, ...] | None = None  # of the stages; None: the published ones
-    stage_blocks: tuple[Count, ...] | None = None  # None: those of the depth
+    stage_blocks: tuple[Layers, ...] | None = None  # None: those of the depth
     stem_width: Count | None = None  # None: that of the first stage
     design: Literal["classic", "pooled"] = "classic"  # He et al.'s, or ours for short runs
     stem: Literal["cifar", "imagenet"] = "cifar"
@@ -119,7 +119,29 @@ class ResNetConfig:
         return self.widths or ((16, 32, 64) if len(self.blocks) == 3 else (64, 128, 256, 512))
 
 
-ModelConfig = ViTConfig | ResNetConfig
+@dataclasses.dataclass(frozen=True)
+class TranslatorConfig(TransformerConfig):
+    """The defaults are the base model of Vaswani et al. (2017). `depth` is that of each stack."""
+
+    kind: Literal["translator"] = "translator"
+    width: Count = 512
+    heads: Count = 8
+    norm_placement: Literal["pre", "post", "mixed"] = "post"
+    activation: Activation = "relu"
+    epsilon: Positive = 1e-5
+    tie_embeddings: bool = True  # the output layer is the embedding, transposed
+    source: str = "de"  # the languages, as the suffixes of the files
+    target: str = "en"
+    vocabulary: Count = 8000  # the most subwords, for both languages together
+    max_length: Annotated[int, Rule(lambda x: 2 <= x <= 4096, "from 2 to 4,096")] = 128  # subwords
+
+    def check(self) -> None:
+        super().check()
+        if self.width % 2:
+            raise FieldError("width", "must be even, for the sinusoidal positions.")
+
+
+ModelConfig = ViTConfig | ResNetConfig  # of the models for images
 
 _VIT_SIZES = {  # width, depth, heads
     "Ti": (192, 12, 3),
@@ -129,9 +151,10 @@ _VIT_SIZES = {  # width, depth, heads
     "H": (1280, 32, 16),
 }
 
-MODELS: dict[str, ModelConfig] = {
+MODELS: dict[str, ModelConfig | TranslatorConfig] = {
     "vit": ViTConfig(),
     "resnet": ResNetConfig(),
+    "translator": TranslatorConfig(),
     **{
         f"ViT-{size}/{patch}": ViTConfig(*shape, patch_size=patch)  # type: ignore[misc]
         for size, shape in _VIT_SIZES.items()

@@ -24,6 +24,7 @@ class Rule:
 
 Count = Annotated[int, Rule(lambda x: 0 < x < 2**31, "at least 1 and below 2**31")]
 Whole = Annotated[int, Rule(lambda x: 0 <= x < 2**31, "at least 0 and below 2**31")]
+Layers = Annotated[int, Rule(lambda x: 0 < x <= 1000, "from 1 to 1,000")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Fraction = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]

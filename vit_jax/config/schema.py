@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from vit_jax.config.models import ModelConfig, ViTConfig
+from vit_jax.config.models import ModelConfig, TranslatorConfig, ViTConfig
 from vit_jax.config.parsing import (
     Count,
     FieldError,
@@ -61,7 +61,7 @@ class Config:
     val_fraction: Fraction = 0.1
     image_size: Count | None = None  # None: the dataset's own
 
-    model: ModelConfig = dataclasses.field(default_factory=ViTConfig)
+    model: ModelConfig | TranslatorConfig = dataclasses.field(default_factory=ViTConfig)
     pretrained: str | None = None  # a model to start from; it brings its own architecture
     finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
     augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
@@ -76,7 +76,7 @@ class Config:
     base_lr: Positive = 1e-3
     warmup_fraction: Fraction = 0.05
     warmup_steps: Whole | None = None  # overrides warmup_fraction
-    decay_type: Literal["cosine", "linear"] = "cosine"
+    decay_type: Literal["cosine", "linear", "rsqrt"] = "cosine"
     weight_decay: NonNegative = 0.0
     grad_norm_clip: NonNegative | None = None  # None or 0: no clipping
     label_smoothing: Fraction = 0.0
@@ -86,13 +86,23 @@ class Config:
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     remat: bool = False
+    sharding: Literal["data", "fsdp"] = "data"
 
     progress_every: Count = 10
     eval_every: Whole = 500  # 0: only at the end
     checkpoint_every: Whole = 200  # 0: only at the end
     keep_checkpoints: Count = 3
+    report: bool = True
+
+    @property
+    def image_model(self) -> ModelConfig:
+        assert not isinstance(self.model, TranslatorConfig)
+        return self.model
 
     def check(self) -> None:
+        for name in _IMAGE_FIELDS if isinstance(self.model, TranslatorConfig) else ():
+            if getattr(self, name) != getattr(Config(), name):
+                raise FieldError(name, "is for image models. Leave it at its default.")
         if not self.pretrained and (self.finetune.probe or self.finetune.layers is not None):
             raise FieldError("pretrained", "must name a model, because finetune freezes layers.")
         if self.finetune.probe and self.ema:
@@ -103,7 +113,10 @@ class Config:
             )
 
 
+_IMAGE_FIELDS = ("augment", "class_weights", "finetune", "image_size", "pretrained")
+
 # These leave the mathematics of a run alone, so they may change when it resumes.
 FREE_FIELDS = frozenset(
-    {"batch_eval", "checkpoint_every", "eval_every", "keep_checkpoints", "progress_every", "remat"}
+    {"batch_eval", "keep_checkpoints", "remat", "report", "sharding"}
+    | {"checkpoint_every", "eval_every", "progress_every"}
 )

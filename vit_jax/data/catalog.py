@@ -1,6 +1,5 @@
 """Finds a dataset by name, and divides it into training, validation and test examples."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from vit_jax.config.schema import Config
 from vit_jax.data import cifar, mnist
 from vit_jax.data.own.photos import PhotoSource, open_photos
-from vit_jax.data.source import Dataset, Source, Subset, checksum
+from vit_jax.data.source import Dataset, Source, Splits, Subset, checksum
 from vit_jax.data.tfds import open_tfds
 from vit_jax.errors import UserError, suggestion
 
@@ -20,19 +19,6 @@ BUILT_IN: dict[str, cifar.Cifar | mnist.Mnist] = {
     "fashion_mnist": mnist.FASHION_MNIST,
     "fashion_mnist_sample": mnist.FASHION_MNIST_SAMPLE,
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Splits:
-    train: Source
-    val: Source  # may be empty
-    test: Source
-
-    def fingerprints(self) -> dict[str, str]:
-        return {
-            name: f"{len(source):,} examples, {source.fingerprint()}"
-            for name, source in vars(self).items()
-        }
 
 
 def open_dataset(name: str) -> Dataset:

@@ -14,7 +14,7 @@ from etils import epath
 from tqdm import tqdm
 
 from vit_jax import files, runtime
-from vit_jax.errors import UserError
+from vit_jax.errors import DataUnavailable
 
 CONNECT_SECONDS = 6.0
 STALL_SECONDS = 30.0
@@ -46,7 +46,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
             with files.atomic_write(epath.Path(path)) as file:
                 _copy(remote, response, file)
     except (OSError, http.client.HTTPException) as error:
-        raise UserError(
+        raise DataUnavailable(
             f"Cannot download {remote.url}: {getattr(error, 'reason', error)}.\n"
             f"Try again, or fetch it elsewhere and save it as {path} "
             "(VIT_JAX_DATA_DIR moves that folder).\n"

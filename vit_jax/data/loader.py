@@ -115,7 +115,7 @@ class ImageLoader:
         return _prefetched(read, range(0, count, size))
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=8)
 def _permutation(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 
@@ -130,4 +130,4 @@ def _prefetched(read: Callable[[int], Batch], items: Iterable[int]) -> Iterator[
             ahead.extend(itertools.islice(futures, 1))
             yield ahead.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=False)

@@ -22,7 +22,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
-        """The pictures, decoded or not, and their labels."""
+        """The pictures, decoded or not, and their labels; or sentences and their translations."""
 
     def fingerprint(self) -> str:
         """Changes when the examples do."""
@@ -34,6 +34,19 @@ class Dataset:
     image_shape: tuple[int, int, int] | None  # None when the pictures differ in size
     split_names: tuple[str, ...]
     split: Callable[[str], Source]  # takes a name, or a slice such as `train[:10%]`
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    train: Source
+    val: Source  # may be empty
+    test: Source
+
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            name: f"{len(source):,} examples, {source.fingerprint()}"
+            for name, source in vars(self).items()
+        }
 
 
 @dataclasses.dataclass(frozen=True)

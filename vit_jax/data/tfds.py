@@ -9,7 +9,7 @@ import numpy as np
 
 from vit_jax.data.download import data_dir
 from vit_jax.data.source import Dataset, Pictures, checksum
-from vit_jax.errors import UserError
+from vit_jax.errors import DataUnavailable, UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _prepared(tfds: Any, name: str) -> Any:
 
 def _prepare(tfds: Any, name: str) -> Any:
     if importlib.util.find_spec("tensorflow") is None:
-        raise UserError(
+        raise DataUnavailable(
             f"tfds:{name} is not in {_folder()}, and preparing it needs TensorFlow. Install this "
             "package's `tensorflow` extra (VIT_JAX_EXTRAS=tensorflow for launch/run.sh), or set "
             "TFDS_DATA_DIR to a folder that holds it in the ArrayRecord format."
@@ -98,7 +98,7 @@ def _prepare(tfds: Any, name: str) -> Any:
         builder = tfds.builder(name, data_dir=_folder(), file_format="array_record")
         builder.download_and_prepare()
     except Exception as error:  # a builder may raise anything
-        raise UserError(f"Cannot prepare tfds:{name}: {str(error)[:600]}") from None
+        raise DataUnavailable(f"Cannot prepare tfds:{name}: {str(error)[:600]}") from None
     return builder
 
 

@@ -174,10 +174,7 @@ class _Graph:
         return self._node("Transpose", x, perm=equation.params["permutation"])
 
     def concatenate(self, equation: Any, *parts: str) -> str:
-        filled = [
-            x for x, variable in zip(parts, equation.invars, strict=True) if variable.aval.size
-        ]
-        return self._node("Concat", *filled, axis=equation.params["dimension"])
+        return self._node("Concat", *parts, axis=equation.params["dimension"])
 
     def slice(self, equation: Any, x: str) -> str:
         params, starts = equation.params, equation.params["start_indices"]

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from vit_jax import parallel, runtime
 from vit_jax.config.models import ModelConfig, ViTConfig
 from vit_jax.fast.chunks import part_count
-from vit_jax.fast.cpu import CpuKernels
+from vit_jax.fast.cpu import CpuKernels, LeanCpuKernels
 from vit_jax.fast.gpu import CudnnKernels, has_cudnn_attention
 from vit_jax.models.kernels import Kernels
 
@@ -38,6 +38,22 @@ def choose(
     dtype: str = "auto",
     remat: bool = False,
 ) -> Execution:
+    """For an image model."""
+    if isinstance(model, ViTConfig):
+        floats, kind = math.prod(model.grid_for(*image_size)) * model.width, CpuKernels
+    else:
+        floats = math.prod(image_size) * model.stage_widths[0] // 8
+        kind = LeanCpuKernels if model.stage_widths[0] >= 64 else CpuKernels
+    return for_hardware(mesh, dtype, remat, kind, max(1, _CACHED_FLOATS // floats))
+
+
+def for_hardware(
+    mesh: Mesh,
+    dtype: str,
+    remat: bool,
+    cpu_kernels: type[CpuKernels] = CpuKernels,
+    cpu_micro_batch: int = 2**31,
+) -> Execution:
     platform = parallel.platform(mesh)
     if dtype == "auto":
         capability = float(getattr(mesh.devices.flat[0], "compute_capability", 8))
@@ -46,10 +62,6 @@ def choose(
         kind = CudnnKernels if dtype == "bfloat16" and has_cudnn_attention(mesh) else Kernels
         return Execution(kind(jnp.dtype(dtype), remat, skip_unread_rows=True))
 
-    if isinstance(model, ViTConfig):
-        floats = math.prod(model.grid_for(*image_size)) * model.width
-    else:
-        floats = math.prod(image_size) * model.stage_widths[0] // 8
     if dtype != "float32":
         return Execution(Kernels(jnp.dtype(dtype), remat, skip_unread_rows=True))
     # The default schedule starts every independent operation early, which doubles the memory.
@@ -57,5 +69,5 @@ def choose(
     if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    kernels = CpuKernels(jnp.dtype(dtype), remat, skip_unread_rows=True)
-    return Execution(kernels, True, max(1, _CACHED_FLOATS // floats), options)
+    kernels = cpu_kernels(jnp.dtype(dtype), remat, skip_unread_rows=True)
+    return Execution(kernels, True, cpu_micro_batch, options)

@@ -5,16 +5,21 @@ under gradient accumulation, they are many times slower still.
 """
 
 import functools
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from vit_jax.fast import winograd
 from vit_jax.fast.chunks import chunked
 from vit_jax.models.kernels import FeatureMap, Kernels, affine
 from vit_jax.parallel import AXIS
+
+_COSTLY = "costly"
 
 
 class CpuKernels(Kernels):
@@ -39,6 +44,18 @@ class CpuKernels(Kernels):
         if (window, stride, padding) != (2, 2, 0):
             return super().max_pool(x, window, stride, padding)
         return _max_pool(x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
+
+
+class LeanCpuKernels(CpuKernels):
+    """For wide ResNets. A block keeps its convolutions' outputs and recomputes the cheap rest."""
+
+    def wrap(self, block: type[nn.Module]) -> Any:
+        if self.remat:
+            return super().wrap(block)
+        return nn.remat(block, policy=jax.checkpoint_policies.save_only_these_names(_COSTLY))
+
+    def conv(self, x: FeatureMap, kernel: Array, stride: int, padding: int) -> FeatureMap:
+        return checkpoint_name(super().conv(x, kernel, stride, padding), _COSTLY)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -81,14 +98,15 @@ def _batch_norm(
     x: FeatureMap, scale: Array, bias: Array, epsilon: float
 ) -> tuple[FeatureMap, Array, Array]:
     """Takes both moments in one exchange between devices. They carry no gradient of their own."""
-    mean, square = lax.pmean(jnp.stack([x.mean((0, 1, 2)), (x * x).mean((0, 1, 2))]), AXIS)
+    moments = lax.pmean(jnp.stack([x.mean((0, 1, 2)), (x * x).mean((0, 1, 2))]), AXIS)
+    mean, square = checkpoint_name(moments, _COSTLY)
     variance = jnp.maximum(square - mean * mean, 0)
     gain = scale * lax.rsqrt(variance + epsilon)
     return affine(x, gain, bias - mean * gain), mean, variance
 
 
 def _batch_norm_forward(x: FeatureMap, scale: Array, bias: Array, epsilon: float) -> tuple:
-    y, mean, variance = _batch_norm(x, scale, bias, epsilon)
+    y, mean, variance = _batch_norm.fun(x, scale, bias, epsilon)
     return (y, mean, variance), (x, scale, mean, lax.rsqrt(variance + epsilon))
 
 

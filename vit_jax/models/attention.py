@@ -3,6 +3,7 @@
 import flax.linen as nn
 from jaxtyping import Array, Float
 
+from vit_jax.models.cache import Cache, KeysAndValues
 from vit_jax.models.kernels import Kernels, Mask
 from vit_jax.models.layers import Dense
 
@@ -17,7 +18,11 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Tokens, context: Tokens | None = None, mask: Mask | None = None
+        self,
+        x: Tokens,
+        context: Tokens | None = None,
+        mask: Mask | None = None,
+        cache: Cache | None = None,
     ) -> Tokens:
         context = x if context is None else context
         width = x.shape[-1]
@@ -26,6 +31,11 @@ class Attention(nn.Module):
             projected = Dense(width, self.kernels, name=name)(tokens)
             return projected.reshape(*tokens.shape[:2], self.heads, width // self.heads)
 
-        query, key, value = project("query", x), project("key", context), project("value", context)
+        def keys_and_values() -> KeysAndValues:
+            return project("key", context), project("value", context)
+
+        query = project("query", x)
+        key, value = cache(self, keys_and_values) if cache else keys_and_values()
+        self.sow("intermediates", "heads", (query, key, value))
         gathered = self.kernels.attend(query, key, value, mask)
         return Dense(width, self.kernels, name="out")(gathered.reshape(x.shape))

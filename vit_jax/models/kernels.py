@@ -7,6 +7,7 @@ functions faster on one kind of hardware.
 import dataclasses
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,6 +23,10 @@ class Kernels:
     dtype: Any = jnp.float32  # of products and activations; weights and statistics stay float32
     remat: bool = False  # recompute each block in the backward pass instead of storing it
     skip_unread_rows: bool = False  # in a ViT's last block, compute only the class token
+
+    def wrap(self, block: type[nn.Module]) -> Any:
+        """A block's class, as it keeps or recomputes its activations for the backward pass."""
+        return nn.remat(block) if self.remat else block
 
     def dense(self, x: Float[Array, "*rows i"], kernel: Float[Array, "i o"]) -> Array:
         return x.astype(self.dtype) @ kernel.astype(self.dtype)

@@ -1,10 +1,16 @@
-"""Position embeddings on a grid of patches."""
+"""Position embeddings, for a row of tokens and for a grid of patches."""
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 Grid = tuple[int, int]
+
+
+def sinusoidal(length: int, width: int) -> np.ndarray:
+    """PE[p, 2i] = sin(p / 10000^(2i / width)), and PE[p, 2i + 1] is the cosine."""
+    angles = np.arange(length)[:, None] * 10_000.0 ** -(np.arange(0, width, 2) / width)
+    return np.stack([np.sin(angles), np.cos(angles)], -1).reshape(length, width).astype(np.float32)
 
 
 def sincos(grid: Grid, width: int, fastest: float = 1.0, ratio: float = 10_000.0) -> np.ndarray:

@@ -67,13 +67,14 @@ class ResNet(nn.Module):
         if config.stem == "imagenet":
             x = kernels.max_pool(x, 3, 2, 1)
 
-        block = nn.remat(ResidualBlock) if kernels.remat else ResidualBlock
+        block = kernels.wrap(ResidualBlock)
         for stage, (count, width) in enumerate(
             zip(config.blocks, config.stage_widths, strict=True)
         ):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
                 x = block(config, kernels, width, stride, train, name=f"stage{stage}_{index}")(x)
+                self.sow("intermediates", "layers", x)
         return x.mean(axis=(1, 2))
 
 
@@ -95,5 +96,6 @@ class PooledResNet(nn.Module):
             for index in range(1, (config.depth - 2) // 3):
                 y = unit(name=f"stage{stage}_{index}")(y, train)
             x += y
+            self.sow("intermediates", "layers", x)
         # Maxima are large. Scaled down, they let the head share the norms' learning rate.
         return x.max(axis=(1, 2)) / 10

@@ -20,7 +20,8 @@ class Whitening(nn.Module):
     def __call__(self, x: FeatureMap) -> FeatureMap:
         shape = (2, 2, x.shape[-1], 4 * x.shape[-1])
         filters = jax.lax.stop_gradient(self.param("filters", nn.initializers.he_normal(), shape))
-        x = jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)), mode="edge")
+        x = jnp.concatenate([x, x[:, -1:]], axis=1)  # repeats the edge, to keep the size
+        x = jnp.concatenate([x, x[:, :, -1:]], axis=2)
         y = self.kernels.conv(x, filters, 1, 0)
         return jnp.concatenate([y, -y], axis=-1)
 

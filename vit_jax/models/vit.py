@@ -32,6 +32,7 @@ class ViT(nn.Module):
         if config.positions != "none":
             z += self._positions((rows, columns), has_token)[None].astype(z.dtype)
         z = Dropout(config.dropout, name="dropout")(z, seeds)
+        self.sow("intermediates", "tokens", z)
 
         wanted = 1 if config.pool == "token" and self.kernels.skip_unread_rows else None
         z = Stack(config, self.kernels, wanted, name="encoder")(z, seeds)

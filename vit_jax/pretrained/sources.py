@@ -12,6 +12,7 @@ from vit_jax.pretrained import hub, npz_format, timm_format, transformers_format
 from vit_jax.pretrained.imported import Imported
 from vit_jax.pretrained.tensors import Transfer, read_npz, read_safetensors
 from vit_jax.storage import export
+from vit_jax.storage.card import for_images
 from vit_jax.storage.run import Run
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,8 @@ def open_model(model: str | os.PathLike[str]) -> Imported:
             "a Hugging Face or timm folder, or a .npz file."
         )
     if (run := Run(name)).exists():
-        return Imported(name, *run.newest_weights(), dtype=run.config().dtype)
+        card, variables = run.newest_weights()
+        return Imported(name, for_images(card, name), variables, dtype=run.config().dtype)
     if path.is_dir() and (path / export.WEIGHTS).exists():
         return Imported(name, *export.read(path, read_safetensors(Path(path / export.WEIGHTS))))
     if path.suffix == ".npz" or (path.is_dir() and (path / "config.json").exists()):

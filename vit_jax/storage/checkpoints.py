@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from vit_jax import parallel
+from vit_jax import hosts, parallel
 from vit_jax.data.source import checksum
 from vit_jax.errors import UserError
 
@@ -101,24 +101,29 @@ class Checkpoints:
     ) -> tuple[dict[str, Tree], dict] | None:
         """Like `load`, but sets damaged checkpoints aside until one is whole."""
         found, damaged = None, {}
-        for step in reversed(self.steps()):
-            try:
-                found = self.load(step, templates)
-                break
-            except Damaged as error:
-                damaged[step] = error
-        for step, problem in damaged.items() if jax.process_index() == 0 else ():
-            names = (self.folder / f"{step}.damaged-{n}" for n in itertools.count(1))
-            aside = next(name for name in names if not name.exists())
-            (self.folder / str(step)).rename(aside)
-            log.warning("%s It is kept as %s; training goes back before it.", problem, aside.name)
+        with hosts.together():
+            for step in reversed(self.steps()):
+                try:
+                    found = self.load(step, templates)
+                    break
+                except Damaged as error:
+                    damaged[step] = error
+        with hosts.together():
+            for step, problem in damaged.items() if hosts.is_lead() else ():
+                names = (self.folder / f"{step}.damaged-{n}" for n in itertools.count(1))
+                aside = next(name for name in names if not name.exists())
+                (self.folder / str(step)).rename(aside)
+                log.warning(f"{problem} It is kept as {aside.name}; training goes back before it.")
         return found
 
     def prune(self, latest: int, also: Collection[int | None]) -> None:
         """Deletes all but the `latest` newest steps and `also`, and what a crash left behind."""
         self.wait()
-        if jax.process_index() > 0 or not self.folder.exists():
-            return
+        with hosts.together():  # or the lead could delete the next save as another host begins it
+            if hosts.is_lead() and self.folder.exists():
+                self._delete(latest, also)
+
+    def _delete(self, latest: int, also: Collection[int | None]) -> None:
         for step in set(self.steps()[:-latest]) - set(also):
             # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
             (self.folder / str(step)).rename(self.folder / f"{step}.deleted")
@@ -163,10 +168,12 @@ def _read_item(path: epath.Path, described: dict[str, Any], template: Tree) -> T
         )
     if not wanted:
         return template
+    handler = ocp.PyTreeCheckpointHandler()  # unlike a checkpointer, it waits for no other host
+    claimed = handler.metadata(path).tree  # Orbax takes memory for whatever this says
+    if {name: tuple(entry.shape) for name, entry in claimed.items()} != shapes:
+        raise ValueError("its arrays do not have the sizes in its record")
     as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in wanted}
-    arrays = ocp.PyTreeCheckpointer().restore(
-        path, args=ocp.args.PyTreeRestore(restore_args=as_numpy)
-    )
+    arrays = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     for name in wanted:
         if _describe(arrays[name]) != described[name]:
             raise ValueError(f"{name} does not match its checksum")

@@ -9,7 +9,7 @@ from etils import epath
 
 from vit_jax import files
 from vit_jax.data.source import checksum
-from vit_jax.storage.card import ModelCard
+from vit_jax.storage.card import ModelCard, for_images, read_card
 from vit_jax.storage.checkpoints import Damaged, Tree, by_path, require_version
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ def read(folder: epath.Path, tensors: Mapping[str, np.ndarray]) -> tuple[ModelCa
     require_version(record, FORMAT_VERSION, folder)
     if record.get("crc32") != _checksum(folder, tensors):
         raise Damaged(f"{folder} is damaged: it does not match its checksum. Export it again.")
-    card = ModelCard.read(folder)
+    card = for_images(read_card(folder), folder)
     shapes = card.shapes()
     if odd := tensors.keys() ^ by_path(shapes).keys():
         raise Damaged(f"{folder} is damaged: its files disagree about {min(odd)}. Export it again.")

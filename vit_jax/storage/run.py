@@ -5,21 +5,28 @@ import dataclasses
 import logging
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from vit_jax import files
+from vit_jax import files, hosts
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.errors import UserError
-from vit_jax.storage.card import ModelCard
+from vit_jax.storage.card import Card, read_card
 from vit_jax.storage.checkpoints import Checkpoints, Damaged, Tree, require_version
 
 FORMAT_VERSION = 1
-_OWN_FILES = ("config.json", "model.json", "metrics.jsonl", "result.json", "checkpoints")
+_OWN_FILES = (
+    "config.json",
+    "model.json",
+    "metrics.jsonl",
+    "result.json",
+    "report.html",
+    "checkpoints",
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +44,9 @@ class Run:
         require_version(record, FORMAT_VERSION, self.folder)
         return record
 
+    def holds_text(self) -> bool:
+        return self.exists() and self.config().model.kind == "translator"
+
     def config(self) -> Config:
         path = self.folder / "config.json"
         return parse(Config, files.read_json(path), f"{path}: config")
@@ -46,10 +56,10 @@ class Run:
         path = self.folder / "result.json"
         return files.read_json(path) if path.exists() else None
 
-    def newest_weights(self) -> tuple[ModelCard, Tree]:
+    def newest_weights(self) -> tuple[Card, Tree]:
         """Verified, and without the optimizer's state. Damage is refused, not passed over."""
         self.record()
-        card, steps = ModelCard.read(self.folder), self.checkpoints.steps()
+        card, steps = read_card(self.folder), self.checkpoints.steps()
         if not steps:
             raise UserError(f"{self.folder} has no checkpoint yet. Run its training command.")
         if self.result() is None:
@@ -66,16 +76,31 @@ class Run:
         return card, items.get("ema") or {"params": items["params"], **items["model_state"]}
 
     @contextlib.contextmanager
-    def claimed(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> Iterator[None]:
+    def claimed(self, config: Config, card: Card, data: Mapping[str, str]) -> Iterator[None]:
         """Owns the folder while the block runs, for a new run or the same one again.
 
         Args:
           data: the fingerprint of each split.
         """
-        with self._locked():
-            self.require_config(config)
-            self._begin(config, card, data)
+        with contextlib.ExitStack() as stack:
+            with hosts.together():
+                if hosts.is_lead():
+                    stack.enter_context(self._locked())
+                    self.require_config(config)
+                    self._begin(config, card, data)
+            with hosts.together():
+                if not hosts.is_lead():
+                    self._require_same_as_lead(config, data)
             yield
+
+    def _require_same_as_lead(self, config: Config, data: Mapping[str, str]) -> None:
+        if not self.exists():
+            raise UserError(
+                f"{self.folder} is not the folder that the first host writes to. All hosts need "
+                "one --workdir, on a shared file system or at gs://."
+            )
+        if changes := self.changes_in(data) or _differences(self.config(), config, ()):
+            raise UserError(f"It differs from the first host: {changes}. Start all of them alike.")
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -121,10 +146,7 @@ class Run:
                 )
         elif self.has_begun():
             self.record()
-            old, new = (flatten(dataclasses.asdict(c)) for c in (self.config(), config))
-            names = [n for n in old if n in new and old[n] != new[n] and n not in FREE_FIELDS]
-            if names:
-                changes = "; ".join(f"{n} is {old[n]!r} there and {new[n]!r} here" for n in names)
+            if changes := _differences(self.config(), config, FREE_FIELDS):
                 raise UserError(
                     f"{self.folder} holds a run with another config: {changes}. "
                     "Choose another --workdir, or undo the change to resume."
@@ -135,7 +157,7 @@ class Run:
         old = self.record()["data"]
         return "; ".join(f"{n} was {old[n]}, and is {data[n]}" for n in data if old[n] != data[n])
 
-    def _begin(self, config: Config, card: ModelCard, data: Mapping[str, str]) -> None:
+    def _begin(self, config: Config, card: Card, data: Mapping[str, str]) -> None:
         if not self.has_begun():
             record = {"format_version": FORMAT_VERSION, "data": data}
             files.write_json(self.folder / "run.json", record)
@@ -147,14 +169,24 @@ class Run:
             )
         files.write_json(self.folder / "config.json", dataclasses.asdict(config))
 
-    def reopen(self, card: ModelCard) -> None:
+    def reopen(self, card: Card) -> None:
         """Withdraws the result, in case training has had to go back to an earlier checkpoint."""
         from clu.parameter_overview import get_parameter_overview
 
-        (self.folder / "result.json").unlink(missing_ok=True)
-        table = get_parameter_overview(card.shapes()["params"], include_stats=False)
-        (self.folder / "parameters.txt").write_text(table + "\n")
+        if hosts.is_lead():
+            for name in ("result.json", "report.html", "inside.safetensors"):
+                (self.folder / name).unlink(missing_ok=True)
+            table = get_parameter_overview(card.shapes()["params"], include_stats=False)
+            (self.folder / "parameters.txt").write_text(table + "\n")
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
-        files.write_json(self.folder / "result.json", result)
+        with hosts.together():
+            if hosts.is_lead():
+                files.write_json(self.folder / "result.json", result)
         return result
+
+
+def _differences(there: Config, here: Config, ignored: Collection[str]) -> str:
+    old, new = (flatten(dataclasses.asdict(config)) for config in (there, here))
+    names = [name for name in old if new.get(name, old[name]) != old[name] and name not in ignored]
+    return "; ".join(f"{n} is {old[n]!r} there and {new[n]!r} here" for n in names)

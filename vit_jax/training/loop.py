@@ -4,20 +4,19 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from vit_jax import parallel
-from vit_jax.data.loader import Batch
+from vit_jax import allocator, hosts, parallel
 from vit_jax.errors import Interrupted, UserError
 from vit_jax.storage.metrics import MetricsWriter, Row
 from vit_jax.storage.run import Run
 from vit_jax.training.progress import ProgressBar
 from vit_jax.training.signals import stop_requests
-from vit_jax.training.state import TrainState, Tree
+from vit_jax.training.state import TrainState
 from vit_jax.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -44,83 +43,79 @@ def resume(run: Run, trainer: Trainer) -> tuple[TrainState, Notes] | None:
 
 
 class Loop:
-    """One sitting of a run, from the step in `notes` on.
+    """One sitting of a run, from the step in `notes` on. It `began` then, by `time.monotonic`."""
 
-    Args:
-      validate: scores some weights on the validation split, if there is one.
-      began: when this sitting began, by `time.monotonic`.
-    """
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        run: Run,
-        notes: Notes,
-        validate: Callable[[Tree], dict[str, float]] | None,
-        began: float,
-    ) -> None:
-        self.trainer, self.run, self.notes, self.validate = trainer, run, notes, validate
+    def __init__(self, trainer: Trainer, run: Run, notes: Notes, began: float) -> None:
+        self.trainer, self.problem, self.run, self.notes = trainer, trainer.problem, run, notes
         self._origin = began - notes.seconds
         self._saved_best = notes.best_step
         self._mark: tuple[int, float] | None = None  # the step and time that speed is measured from
-        self._writer = MetricsWriter(run.folder, notes.step)
-        self._bar = ProgressBar(notes.step, trainer.total_steps, "images")
+        self._writer = MetricsWriter(run.folder, notes.step) if hosts.is_lead() else None
+        self._bar = ProgressBar(notes.step, self.problem.total_steps, self.problem.unit)
 
     def seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def steps(self, state: TrainState, batches: Iterator[Batch]) -> Iterator[TrainState]:
+    def steps(self, state: TrainState) -> Iterator[TrainState]:
         """Trains to the end, and yields the state after each step."""
         config, notes = self.trainer.config, self.notes
-        steps = self.trainer.steps(state, batches, notes.step)
-        with stop_requests() as should_stop, contextlib.closing(self._bar), self._saving():
+        steps = self.trainer.steps(state, self.problem.batches(notes.step), notes.step)
+        with stop_requests() as signalled, contextlib.closing(self._bar), self._saving():
             for step, state, metrics in steps:
-                self._mark = self._mark or (notes.step, time.monotonic())  # compiling is over
+                if not self._mark:  # compiling is over
+                    allocator.release_freed_memory()
+                    self._mark = notes.step, time.monotonic()
                 notes.step = step
                 notes.losses.append(metrics["train_loss"])
-                validating = self.validate is not None and self._due(config.eval_every)
+                validating = len(self.problem.splits.val) > 0 and self._due(config.eval_every)
                 if validating or self._due(config.progress_every):
                     self._log(state, validating)
-                stopping = should_stop() and step < self.trainer.total_steps
+                stopping = self._agree_to_stop(signalled()) and step < self.problem.total_steps
                 if stopping or self._due(config.checkpoint_every) or notes.best_step == step:
                     self._save(state)
                 if stopping:
+                    self._prune()
                     raise Interrupted(f"Stopped and saved at step {step:,}.")
                 yield state
 
+    def _agree_to_stop(self, signalled: bool) -> bool:
+        """Asking the other hosts waits for the devices, so that is left to the logged steps."""
+        can_ask = not hosts.are_several() or self._due(self.trainer.config.progress_every)
+        return can_ask and hosts.any_of(signalled)
+
     def _due(self, every: int) -> bool:
         step = self.notes.step
-        return step == self.trainer.total_steps or (every > 0 and step % every == 0)
+        return step == self.problem.total_steps or (every > 0 and step % every == 0)
 
     def _log(self, state: TrainState, validating: bool) -> None:
         self._fetch_losses()
         row = self._training_row()
         if validating:
             row |= self._validation_row(state)
-        self._writer.write(row)
+        if self._writer:
+            self._writer.write(row)
         self.notes.losses.clear()
         self._mark = self.notes.step, time.monotonic()
 
     def _training_row(self) -> Row:
         assert self._mark
-        trainer, step, batch = self.trainer, self.notes.step, self.trainer.config.batch
+        problem, step, batch = self.problem, self.notes.step, self.trainer.config.batch
         first, seconds = self._mark[0], time.monotonic() - self._mark[1]
         loss, speed = float(np.mean(self.notes.losses)), (step - first) * batch / seconds
-        flops = trainer.flops(step)
-        work_left = (trainer.flops(trainer.total_steps) - flops) / (flops - trainer.flops(first))
+        flops = problem.flops(step)
+        work_left = (problem.flops(problem.total_steps) - flops) / (flops - problem.flops(first))
         self._bar.update(step, loss, speed, seconds * work_left)
         return {
             "step": step,
             "train_loss": loss,
-            "epoch": step * batch / trainer.examples,
+            "epoch": step * batch / len(problem.splits.train),
             "train_flops": flops,
             "seconds": round(self.seconds(), 2),
             "examples_per_second": round(speed, 1),
         }
 
     def _validation_row(self, state: TrainState) -> Row:
-        assert self.validate
-        notes, scores = self.notes, self.validate(state.weights)
+        notes, scores = self.notes, self.problem.validate(state.weights)
         self._require_finite(np.isfinite(scores["loss"]))
         notes.val_accuracy = scores["accuracy"]
         log.info(f"Step {notes.step:,}: validation accuracy {notes.val_accuracy:.2%}")
@@ -144,7 +139,8 @@ class Loop:
         try:
             yield
         finally:
-            self._prune()
+            self.run.checkpoints.wait()
+        self._prune()
 
     def _prune(self) -> None:
         self.run.checkpoints.prune(self.trainer.config.keep_checkpoints, {self._saved_best})

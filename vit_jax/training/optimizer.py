@@ -11,15 +11,16 @@ from vit_jax.training.state import Tree
 
 
 def schedule(config: Config, total_steps: int) -> optax.Schedule:
-    """The share of the peak rate: a linear rise to 1, then a decay to 0 after the last step."""
+    """The share of the peak rate: a linear rise to 1, then a decay."""
     warmup = config.warmup_steps
     if warmup is None or warmup >= total_steps:  # a shortened run shortens its warm-up too
         warmup = int(config.warmup_fraction * total_steps)
     rise = optax.linear_schedule(1 / (warmup + 1), 1.0, max(warmup, 1))
-    if config.decay_type == "cosine":
-        decay = optax.cosine_decay_schedule(1.0, total_steps - warmup)
-    else:
-        decay = optax.linear_schedule(1.0, 0.0, total_steps - warmup)
+    decay = {
+        "cosine": optax.cosine_decay_schedule(1.0, total_steps - warmup),
+        "linear": optax.linear_schedule(1.0, 0.0, total_steps - warmup),
+        "rsqrt": lambda step: (1 + jax.numpy.maximum(step, 0) / (warmup + 1)) ** -0.5,
+    }[config.decay_type]
     return optax.join_schedules([rise, decay], [warmup])
 
 

@@ -1,6 +1,7 @@
 """What is being learnt: how a batch is prepared, and what its loss is."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Protocol
 
 import jax
@@ -19,7 +20,7 @@ from vit_jax.training.layerwise import with_frozen
 from vit_jax.training.state import Tree
 
 
-class Task(Protocol):
+class Task(Hashable, Protocol):
     def prepare(self, key: PRNGKeyArray, batch: Batch) -> Batch:
         """Sees the whole batch, so examples may be mixed."""
 
@@ -27,7 +28,7 @@ class Task(Protocol):
         """The weighted sum of the losses, and the new model state. May see a part of a batch."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class ImageClassification:
     network: Network
     preprocessing: Preprocessing

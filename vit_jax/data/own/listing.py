@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vit_jax.errors import UserError
@@ -94,3 +94,11 @@ def _visible(folder: Path) -> list[os.DirEntry]:
     with os.scandir(folder) as items:
         kept = [item for item in items if item.name[0] != "." and item.name not in _LITTER]
     return sorted(kept, key=lambda item: item.name)
+
+
+def expand(names: Sequence[str]) -> list[str]:
+    """The files that are named, and the images in the folders that are."""
+    paths = [p for n in names for p in (images_under(Path(n)) if Path(n).is_dir() else [n])]
+    if not paths:
+        raise UserError(f"There are no images in {', '.join(names)}.")
+    return paths

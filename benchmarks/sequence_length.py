@@ -1,0 +1,42 @@
+"""What a ViT's training costs as its sequence grows: the study's ViT, at patches of 16 down to 1.
+
+python -m benchmarks.sequence_length [--out=FILE.json]
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import statistics
+
+from benchmarks import workers
+from benchmarks.workers import Worker
+from vit_jax.config.loading import freeze, load_config
+
+STEPS_A_TURN = {16: 40, 8: 20, 4: 8, 2: 2, 1: 1}  # by the side of a patch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", help="a JSON file for the results")
+    options, turns, results = parser.parse_args(), {}, {}
+    with contextlib.ExitStack() as stack:
+        for patch, steps in STEPS_A_TURN.items():
+            flags = {"model.patch_size": str(patch), "total_steps": "1000", "batch": "64"}
+            flags |= {"eval_every": "0", "checkpoint_every": "0"}
+            config = freeze(load_config("vit_vs_resnet").variants.vit, flags)
+            worker = stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))
+            results[(32 // patch) ** 2] = worker.ask("describe")
+            turns[(32 // patch) ** 2] = functools.partial(worker.ask, "speed", steps)
+        workers.interleave(turns, 1)  # compiles
+        speeds = workers.interleave(turns, 5)
+    print(f"{'tokens':>6}{'MFLOPs an image':>17}{'ms an image':>13}")
+    for tokens, result in results.items():
+        result["images_per_second"] = speeds[tokens]
+        milliseconds = 1000 / statistics.median(speeds[tokens])
+        print(f"{tokens:6}{result['flops_per_image'] / 1e6:17,.0f}{milliseconds:13.2f}")
+    workers.save(options.out, results)
+
+
+if __name__ == "__main__":
+    main()

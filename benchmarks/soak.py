@@ -1,0 +1,122 @@
+"""Kills training at seeded random moments, and compares its end with an unbroken run's.
+
+python -m benchmarks.soak [--kills=50] [--seed=0] [--out=FILE.json]
+
+Each kill is a SIGKILL. A third of them wait for a save to begin, a tenth come during start-up, and
+the others follow a logged step.
+"""
+
+import argparse
+import collections
+import random
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks import cli_runs, workers
+from vit_jax.commands.train import open_problem
+from vit_jax.storage.metrics import read_rows
+from vit_jax.storage.run import Run
+from vit_jax.training.trainer import Trainer
+
+CONFIG = "configs/vit_quickstart.py"
+FIELDS = {  # with every kind of state: Muon's and Adam's, BatchNorm's, a moving average, dropout
+    "model.stem": "conv",
+    "model.stem_widths": "16",
+    "model.patch_size": 4,
+    "model.width": 32,
+    "model.depth": 1,
+    "model.dropout": 0.1,
+    "ema": 0.99,
+    "accum_steps": 2,
+    "batch": 64,
+    "progress_every": 2,
+    "checkpoint_every": 5,
+    "eval_every": 50,
+    "report": "false",
+}
+
+
+def kill_once(command: list[str], workdir: Path, chance: random.Random) -> str:
+    """Starts training, kills it, and says what it was doing."""
+
+    def saves() -> set[Path]:
+        return set(workdir.glob("checkpoints/*.orbax-checkpoint-tmp*"))
+
+    def wait_until(happened: Callable[[], object]) -> None:
+        while not happened():
+            if process.poll() is not None:
+                raise SystemExit(f"Training ended by itself:\n{process.stderr.read()}")
+            time.sleep(0.002)
+
+    run, draw = Run(workdir), chance.random()
+    saved = max(run.checkpoints.steps(), default=0)
+    logged = max((row["seconds"] for row in read_rows(run.folder)), default=None)
+    with subprocess.Popen(command, cwd=workers.ROOT, stderr=subprocess.PIPE, text=True) as process:
+        if draw < 0.1:
+            time.sleep(chance.uniform(0, 4))
+        else:
+            wait_until(lambda: _has_new_row(run, saved, logged))
+            time.sleep(chance.uniform(0, 0.8))
+            if draw < 0.43:
+                wait_until(saves)
+                time.sleep(chance.uniform(0, 0.1))
+        wait_until(lambda: process.poll() is None)
+        process.kill()
+    return "starting" if draw < 0.1 else "saving" if saves() else "training"
+
+
+def _has_new_row(run: Run, saved: int, logged: float | None) -> bool:
+    rows = read_rows(run.folder)
+    return bool(rows) and rows[-1]["step"] > saved and rows[-1]["seconds"] != logged
+
+
+def outcome(workdir: Path) -> tuple[list[np.ndarray], list[tuple]]:
+    """Every array of the last state, and the logged losses."""
+    run = Run(workdir)
+    shapes = Trainer(open_problem(run.config())).shapes._asdict()
+    state, _ = run.checkpoints.load(run.checkpoints.steps()[-1], shapes)
+    log = [(row["step"], row["train_loss"], row.get("val_loss")) for row in read_rows(run.folder)]
+    return jax.tree.leaves(state), log
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", help="a JSON file for the results")
+    options = parser.parse_args()
+    steps, chance = 12 * options.kills + 30, random.Random(options.seed)
+    flags = [f"--config.{k}={v}" for k, v in (FIELDS | {"total_steps": steps}).items()]
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
+        first, second = (cli_runs.command(CONFIG, flags, str(path)) for path in (unbroken, broken))
+        subprocess.run(first, cwd=workers.ROOT, check=True)
+        moments = collections.Counter(
+            kill_once(second, broken, chance) for _ in range(options.kills)
+        )
+        reached = max(Run(broken).checkpoints.steps(), default=0)
+        subprocess.run(second, cwd=workers.ROOT, check=True)
+        (arrays, log), (their_arrays, their_log) = outcome(broken), outcome(unbroken)
+        results = {
+            "killed_while": moments,
+            "steps": steps,
+            "step_after_the_last_kill": reached,
+            "arrays": len(arrays),
+            "identical_arrays": sum(map(np.array_equal, arrays, their_arrays)),
+            "identical_log": log == their_log,
+            "damaged_checkpoints": len(list(broken.glob("checkpoints/*.damaged-*"))),
+        }
+    print(results)
+    workers.save(options.out, results)
+    if results["identical_arrays"] < len(arrays) or log != their_log:
+        raise SystemExit("The runs differ.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The cluster scripts, against stand-ins for Slurm's commands and gcloud."""
+
+import shlex
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.helpers import ROOT, write_script
+
+FLAGS = ["--config=configs/vit_cifar.py", "--workdir=/shared/my run"]
+
+
+@pytest.fixture
+def calls(tmp_path):
+    """Gives the commands that the stand-ins have received."""
+    log = tmp_path / "calls"
+    log.touch()
+    for name in ("sbatch", "srun", "scancel", "scontrol", "gcloud", "git"):
+        write_script(tmp_path / "bin" / name, f'echo {name} "$(printf "%q " "$@")" >>"{log}"')
+    return lambda: [shlex.split(line) for line in log.read_text().splitlines()]
+
+
+def _launch(env, script, *words):
+    return subprocess.run(
+        [ROOT / "launch" / script, *words], env=env, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "count"),
+    [("local.sh", ["3"], 3), ("slurm.sh", ["-N2", "--"], 1), ("tpu_pod.sh", ["pod", "zone"], 3)],
+)
+def test_a_dry_run_prints_and_does_nothing(script, words, count, calls, launch_env, tmp_path):
+    done = _launch(launch_env, script, "--dry-run", *words, *FLAGS)
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, count), done.stderr
+    assert "vit_cifar" in done.stdout
+    assert calls() == [] and not (tmp_path / "venv" / ".installed").exists()
+    assert "usage" in _launch(launch_env, script).stderr
+
+
+def test_the_pod_gets_the_flags_whole(calls, launch_env):
+    assert _launch(launch_env, "tpu_pod.sh", "pod", "zone", *FLAGS).returncode == 0
+    _, copy, run = calls()
+    assert copy[4] == "scp" and "--worker=all" in copy and "--worker=all" in run
+    assert shlex.split(run[-1])[-3:] == [*FLAGS, "--cluster=auto"]
+    assert "--workdir" in _launch(launch_env, "tpu_pod.sh", "pod", "zone", FLAGS[0]).stderr
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(75, True), (0, False), (1, False)])
+def test_slurm_requeues_only_an_unfinished_run(status, requeued, calls, launch_env, tmp_path):
+    assert _launch(launch_env, "slurm.sh", "-N2", "--", *FLAGS).returncode == 0
+    (submitted,) = calls()
+    assert {"--requeue", "-N2"} <= set(submitted)
+
+    # Slurm runs a copy of the script, and warns it with USR1 when time is short.
+    script, *words = submitted[submitted.index("--in-job") - 1 :]
+    copy = tmp_path / "spool" / "job"
+    write_script(copy, (ROOT / script).read_text())
+    with (tmp_path / "bin" / "srun").open("a") as file:
+        file.write(f'until grep -q scancel "{tmp_path}/calls"; do sleep 0.02; done; exit {status}')
+    with subprocess.Popen([copy, *words], env=launch_env | {"SLURM_JOB_ID": "7"}) as job:
+        while len(calls()) < 2 and job.poll() is None:
+            time.sleep(0.02)
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(timeout=60) == status
+    assert calls()[1][-3:] == [*FLAGS, "--cluster=slurm"]
+    assert (["scontrol", "requeue", "7"] in calls()) == requeued

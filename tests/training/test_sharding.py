@@ -1,0 +1,96 @@
+"""One device, several with copies of the state, and several with shards of it."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.helpers import (
+    TINY,
+    assert_close,
+    first_devices,
+    problem_without_data,
+    rows,
+    tiny_config,
+)
+from vit_jax import parallel
+from vit_jax.commands.plan import bytes_a_device
+from vit_jax.config.loading import default_config, freeze
+from vit_jax.fast import Execution
+from vit_jax.models.kernels import Kernels
+from vit_jax.training.images import ImageProblem
+from vit_jax.training.trainer import Trainer
+
+
+def _losses(kind, devices, sharding, plain=False):
+    config = tiny_config(kind, sharding=sharding, accum_steps=2, total_steps=6, base_lr=0.01)
+    config.augment.update(cutout=3, mixup=0.4)
+    if kind == "vit":
+        config.model.dropout = 0.1
+    problem = ImageProblem.open(freeze(config), first_devices(devices))
+    if plain:  # as on an accelerator, where the compiler splits the work
+        problem.execution, problem._network = Execution(Kernels()), problem.card.network()
+    trainer = Trainer(problem)
+    state = trainer.initial_state()
+    kernel = state.params["head"]["kernel"]
+    assert kernel.addressable_data(0).size * (devices if sharding == "fsdp" else 1) == kernel.size
+    return [float(m["train_loss"]) for _, _, m in trainer.steps(state, problem.batches(0), 0)]
+
+
+@pytest.mark.parametrize("kind", ["vit", "resnet"])
+def test_every_layout_gives_the_same_curve(kind):
+    expected = _losses(kind, 1, "data")
+    assert np.ptp(expected) > 0.01
+    for layout in ((4, "data"), (4, "fsdp"), (4, "fsdp", True)):
+        np.testing.assert_allclose(_losses(kind, *layout), expected, rtol=0, atol=1e-3)
+
+
+def test_the_state_on_each_device_falls_as_one_over_n():
+    config = freeze(default_config("ViT-L/16"), {"model.depth": "1", "sharding": "fsdp"})
+    problem = problem_without_data(config, 224, 1000, mesh=first_devices(4))
+    usage = bytes_a_device(problem, accum_steps=1)
+    whole = 3 * 4 * problem.card.parameters  # the weights and Adam's two moments
+    assert usage["weights"] + usage["optimizer"] == pytest.approx(whole / 4, rel=0.01)
+    assert usage["batch"] == pytest.approx(128 * 224 * 224 * 3 / 4, rel=0.01)
+
+
+@pytest.mark.core
+def test_a_run_resumes_on_other_devices_under_the_other_sharding(
+    run_copy, finished_run, monkeypatch
+):
+    monkeypatch.setattr(parallel, "make_mesh", lambda batch=None: first_devices(2))
+    shutil.rmtree(run_copy / "checkpoints" / "12")
+    result = vit_jax.train(tiny_config(sharding="fsdp"), run_copy)
+    assert (result["devices"], result["test_examples"]) == ("2 x cpu", 37)
+    assert_close(*([row["train_loss"] for row in rows(run)] for run in (run_copy, finished_run)))
+
+    monkeypatch.setattr(parallel, "make_mesh", lambda batch=None: first_devices(1))
+    assert vit_jax.evaluate(run_copy)["accuracy"] == result["test_accuracy"]
+
+
+def test_a_chosen_device_count_is_never_lowered_in_silence(cli, tmp_path):
+    assert jax.device_count() == 4
+    status, _, error = cli(f"--config={TINY}", "--config.batch=6", f"--workdir={tmp_path}")
+    assert status == 1
+    assert "multiple of the number of devices (4)" in error
+
+
+def test_plan_finds_the_fewest_parts_that_fit_and_writes_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ["plan", f"--config={TINY}:resnet", "--config.batch=64", "--config.image_size=32"]
+    whole = json.loads(cli(*command, "--json", "--memory=1GB")[1])
+    total = whole["bytes_per_device"]["total"]
+    assert whole["accum_steps"] == 1
+    assert whole["bytes_per_device"]["optimizer"] == pytest.approx(8 * whole["parameters"], abs=99)
+
+    status, out, _ = cli(*command, f"--memory={0.9 * total / 1000:.0f}kB")
+    parts = int(out.split("--config.accum_steps=")[1].split()[0])
+    assert (status, list(tmp_path.iterdir())) == (0, [])
+    for count, fits in ((parts, True), (parts // 2, False)):
+        plan = json.loads(cli(*command, "--json", f"--config.accum_steps={count}")[1])
+        assert (plan["bytes_per_device"]["total"] <= 0.9 * total) == fits
+    assert "No accum_steps fits" in cli(*command, "--memory=1kB")[1]
+    assert cli(*command, "--memory=lots")[0] == 2

@@ -1,0 +1,1 @@
+"""Pairs of sentences: reading them, their subwords, and their batches."""

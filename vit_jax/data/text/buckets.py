@@ -1,0 +1,77 @@
+"""Batches of sentences of like length, in a few fixed shapes. Their order follows from the seed."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from vit_jax import parallel
+from vit_jax.data.loader import Batch, Order
+from vit_jax.data.text.vocabulary import PAD, padded
+
+SHAPES = 6  # each costs a compilation, and each saves less padding than the one before
+
+Encoded = Sequence[Sequence[int]]
+
+
+class Buckets:
+    """Each epoch draws from every bucket as many batches as it fills, in a shuffled order."""
+
+    def __init__(self, sources: Encoded, targets: Encoded, batch: int, seed: int) -> None:
+        sizes = pair_sizes(sources, targets)
+        self.lengths, self._seed = best_lengths(sizes, batch, SHAPES), seed
+        homes = np.searchsorted(self.lengths, sizes)
+        self._arrays = [
+            [
+                padded([side[n] for n in np.flatnonzero(homes == b).tolist()], length)
+                for side in (sources, targets)
+            ]
+            for b, length in enumerate(self.lengths)
+        ]
+        self._orders = [Order(len(rows), batch, seed) for rows, _ in self._arrays]
+        self._draws = np.array([max(1, round(order.examples / batch)) for order in self._orders])
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffled)
+
+    def counts(self, steps: int) -> np.ndarray:
+        """How many of the first `steps` batches come from each bucket."""
+        epoch, place = divmod(steps, int(self._draws.sum()))
+        so_far = np.bincount(self._epoch(epoch)[:place], minlength=len(self.lengths))
+        return epoch * self._draws + so_far
+
+    def at(self, step: int) -> Batch:
+        """This host's share of a step's batch."""
+        epoch, place = divmod(step, int(self._draws.sum()))
+        bucket = self._epoch(epoch)[place]
+        rows = parallel.own_rows(self._orders[bucket].at(int(self.counts(step)[bucket]))[0])
+        source, target = (array[rows] for array in self._arrays[bucket])
+        return Batch(source, target, (target != PAD).astype(np.float32))
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        buckets = np.repeat(np.arange(len(self.lengths)), self._draws)
+        return np.random.RandomState([self._seed, epoch, 2]).permutation(buckets)
+
+
+def pair_sizes(sources: Encoded, targets: Encoded) -> np.ndarray:
+    """The length of each pair's longer side."""
+    return np.array([max(len(a), len(b)) for a, b in zip(sources, targets, strict=True)])
+
+
+def best_lengths(sizes: np.ndarray, batch: int, most: int) -> list[int]:
+    """The lengths to pad to that give the fewest tokens. A bucket costs at least one batch."""
+    lengths, counts = np.unique(sizes, return_counts=True)
+    below = np.concatenate([[0], np.cumsum(counts)]).tolist()
+
+    @functools.cache
+    def best(end: int, buckets: int) -> tuple[float, list[int]]:
+        """For the `end` shortest lengths."""
+        if end == 0 or buckets == 0:
+            return math.inf if end else 0, []
+        longest = int(lengths[end - 1])
+        earlier = ((start, *best(start, buckets - 1)) for start in range(end))
+        return min(
+            (cost + longest * max(below[end] - below[start], batch), [*chosen, longest])
+            for start, cost, chosen in earlier
+        )
+
+    return best(len(lengths), most)[1]

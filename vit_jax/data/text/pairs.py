@@ -1,0 +1,132 @@
+"""Reads sentence pairs: a folder of files named by split and language, or a two-column TSV."""
+
+import codecs
+import dataclasses
+import functools
+import gzip
+import logging
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from vit_jax.data.source import Dataset, Source, checksum, sliced
+from vit_jax.errors import UserError
+
+MAX_BYTES = 2**31  # of one file, unpacked
+_SPLITS = {"train": "train", "validation": "val|valid|validation|dev", "test": "test.*"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    sentences: np.ndarray  # of str objects, [pairs, 2]
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    def read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.sentences[indices, 0], self.sentences[indices, 1]
+
+    def fingerprint(self) -> str:
+        return checksum("\n".join(self.sentences.flat).encode())
+
+
+def all_pairs(source: Source) -> tuple[list[str], list[str]]:
+    sources, targets = source.read(np.arange(len(source)))
+    return list(map(str, sources)), list(map(str, targets))
+
+
+def open_pairs(name: str, languages: tuple[str, str]) -> Dataset:
+    path = Path(name).expanduser()
+    if not name or not path.exists():
+        raise UserError(
+            f"config.dataset: there is no path {name!r}. Give a folder with train.{languages[0]} "
+            f"and train.{languages[1]}, or a TSV file of two columns."
+        )
+    if path.is_dir():
+        splits = _splits_in(path, languages)
+    else:
+        splits = {"train": functools.partial(_from_table, path, languages)}
+    return Dataset((), None, tuple(splits), sliced(splits))
+
+
+def lines_of(content: bytes, origin: object) -> list[str]:
+    """Only a line feed ends a line. Other white space, U+2028 included, stays inside it."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{origin}, line {line:,}, is not UTF-8. Save it as UTF-8.") from None
+    ending = "\n" if "\n" in text else "\r"
+    return text.removesuffix(ending).split(ending) if text else []
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            content = bytearray()
+            while len(content) <= MAX_BYTES and (part := file.read(2**24)):
+                content += part
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is not a whole gzip file ({error}). Fetch it again.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} holds more than the limit of 2 GiB. Use a part of it.")
+    return lines_of(bytes(content), path)
+
+
+def _splits_in(folder: Path, languages: tuple[str, str]) -> dict:
+    """The three usual splits, and every pair of files under its own name too."""
+    paths = {path.name.removesuffix(".gz"): path for path in sorted(folder.iterdir(), reverse=True)}
+    stems = sorted({Path(name).stem for name in paths if Path(name).suffix[1:] in languages})
+
+    def read(stem: str) -> Pairs:
+        for name in (names := [f"{stem}.{language}" for language in languages]):
+            if name not in paths:
+                raise UserError(
+                    f"{folder} has no {name}. Add it, or name your languages with "
+                    "--config.model.source and --config.model.target."
+                )
+        left, right = (read_lines(paths[name]) for name in names)
+        if len(left) != len(right):
+            raise UserError(
+                f"{paths[names[0]]} has {len(left):,} lines, and {paths[names[1]].name} has "
+                f"{len(right):,}. Each line must translate the line of the same number."
+            )
+        return _kept(list(zip(left, right, strict=True)), folder / stem)
+
+    named = {re.sub(r"\W", "_", stem): stem for stem in stems} | {"train": "train"}
+    for split, pattern in _SPLITS.items():
+        if found := [stem for stem in stems if re.fullmatch(pattern, stem, re.IGNORECASE)]:
+            named[split] = found[0]
+    return {name: functools.partial(read, stem) for name, stem in named.items()}
+
+
+def _from_table(path: Path, languages: tuple[str, str]) -> Pairs:
+    rows = [line.split("\t") if line.strip() else ["", ""] for line in read_lines(path)]
+    headings = (languages, ("source", "target"), ("src", "tgt"))
+    if rows and tuple(cell.strip().lower() for cell in rows[0]) in headings:
+        rows[0] = []
+    odd = [number for number, row in enumerate(rows, start=1) if len(row) not in (0, 2)]
+    if 2 * len(odd) > len(rows):
+        raise UserError(
+            f"{path} must have two columns with a tab between them, but line {odd[0]:,} has "
+            f"{len(rows[odd[0] - 1])}. Keep only the sentence and its translation."
+        )
+    if odd:
+        log.warning(
+            f"{path}: {len(odd):,} lines, such as line {odd[0]:,}, do not have exactly one tab, "
+            "and are left out."
+        )
+    return _kept([(row[0], row[1]) for row in rows if len(row) == 2], path)
+
+
+def _kept(pairs: list[tuple[str, str]], origin: Path) -> Pairs:
+    tidy = [[" ".join(sentence.split()) for sentence in pair] for pair in pairs]
+    kept = [pair for pair in tidy if all(pair)]
+    if empty := len(tidy) - len(kept):
+        log.warning(f"{origin}: {empty:,} of {len(tidy):,} pairs have an empty line; left out.")
+    return Pairs(np.array(kept, object).reshape(-1, 2))

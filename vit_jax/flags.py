@@ -1,0 +1,97 @@
+"""Each command's flags. Their names are the arguments of its `command` function."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+Add = Callable[[str, str], argparse.ArgumentParser]  # makes a command from its name and summary
+
+_MODEL = "a workdir, an export, hf:OWNER/NAME, a Hugging Face or timm folder, or a .npz file"
+
+
+def training(add: Add) -> None:
+    train = _with_config(add("train", "train a model, or resume its run"))
+    train.add_argument("--workdir", help="where the run is kept (default: a folder under runs/)")
+    train.add_argument("--profile", action="store_true", help="trace a few steps into the workdir")
+    hosts = train.add_argument_group("several hosts")
+    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument("--num-processes", type=_count, metavar="N")
+    hosts.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
+    hosts.add_argument(
+        "--cluster",
+        choices=("slurm", "auto"),
+        help="look those three up; auto may ask a cloud's metadata server, as on a TPU pod",
+    )
+
+    plan = _with_config(add("plan", "show a run's size, FLOPs and memory, without training"))
+    plan.add_argument("--memory", type=_bytes, help="of one device, as in 16GB (default: its own)")
+    plan.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+
+    study = _with_config(add("study", "train several variants and seeds, and compare them"))
+    study.add_argument("--workdir", help="where the runs are kept (default: a folder under runs/)")
+
+    check_data = add("check-data", "count photos by class and split, and find faulty ones")
+    check_data.add_argument("path", help="a folder of photos, or a CSV file of paths and labels")
+
+
+def using(add: Add) -> None:
+    evaluate = add("evaluate", "score a model: accuracy by class, or BLEU and perplexity")
+    evaluate.add_argument("model", help=_MODEL)
+    evaluate.add_argument("--dataset", help="a name, a folder or a table (default: the run's)")
+    evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
+    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+
+    predict = add("predict", "classify image files")
+    predict.add_argument("model", help=_MODEL)
+    predict.add_argument("images", nargs="+", help="files, or folders to search recursively")
+    predict.add_argument("--top", type=_count, default=3, help="classes to show (default: 3)")
+    styles = predict.add_mutually_exclusive_group()
+    for style in ("csv", "json"):
+        options = {"dest": "style", "action": "store_const", "const": style, "default": "table"}
+        styles.add_argument(f"--{style}", help="print one line an image", **options)  # type: ignore[arg-type]
+
+    translate = add("translate", "translate text, line for line")
+    translate.add_argument("model", help="the workdir of a translation run")
+    translate.add_argument("file", nargs="?", help="a sentence a line (default: standard input)")
+    translate.add_argument("--beam", type=_count, help="hypotheses to keep (default: 4)")
+
+    export = add("export", "write a model for use elsewhere, and check what was written")
+    export.add_argument("model", help=_MODEL)
+    export.add_argument(
+        "--format",
+        choices=("safetensors", "onnx", "stablehlo"),
+        help="default: by the suffix of --out, or else safetensors",
+    )
+    export.add_argument("--out", help="the file, or for safetensors the folder")
+    export.add_argument("--force", action="store_true", help="replace an earlier export")
+
+
+def looking(add: Add) -> None:
+    compare = add("compare", "set runs side by side, in a table and an HTML report")
+    compare.add_argument("runs", nargs="+", help="workdirs, or folders of them")
+    compare.add_argument("--out", default="report.html", help="default: report.html")
+    compare.add_argument("--figures", metavar="DIR", help="also write the figures there, as PNG")
+
+    attention = add("attention", "draw where a model looks")
+    attention.add_argument("model", help=_MODEL)
+    attention.add_argument("inputs", nargs="+", help="image files or folders; or quoted sentences")
+    attention.add_argument("--out", default="attention", help="a folder (default: attention)")
+
+
+def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--config", required=True, help="FILE.py or FILE.py:PRESET")
+    parser.epilog = "Set any field with --config.FIELD=VALUE, as in --config.model.depth=4."
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?)?", text.lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"must be a size such as 16GB or 512MiB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or "g"))

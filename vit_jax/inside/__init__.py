@@ -1,0 +1,1 @@
+"""Looks inside a trained image model. It computes arrays, and `report` draws them."""

@@ -1,0 +1,76 @@
+"""What all pictures share: the style, mosaics, and turning a figure into bytes."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from vit_jax.terminal import printable
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "image.interpolation": "none",
+    "svg.fonttype": "none",  # the browser sets the text, in whatever script
+    "svg.hashsalt": "vit_jax",
+    "text.parse_math": False,  # a user's $ stays a $
+    "text.usetex": False,
+}
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def canvas(width: float = 4.6, height: float = 3.4) -> tuple[Figure, Axes]:
+    figure = Figure((width, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def colour(number: int) -> str:
+    """These stay apart for colour-blind readers."""
+    return _COLOURS[number % len(_COLOURS)]
+
+
+def dashes(number: int) -> str:
+    """Tells apart lines whose colours repeat."""
+    return ("-", "--", ":", "-.")[number // len(_COLOURS) % 4]
+
+
+def label(text: str, most: int = 22) -> str:
+    text = printable(text)
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def mosaic(tiles: np.ndarray, gap: int, fill: float) -> np.ndarray:
+    """[rows, columns, height, width, ...] as one picture."""
+    margins = [(0, 0), (0, 0), (0, gap), (0, gap)] + [(0, 0)] * (tiles.ndim - 4)
+    padded = np.pad(tiles, margins, constant_values=fill).swapaxes(1, 2)
+    rows, height, columns, width = padded.shape[:4]
+    return padded.reshape(rows * height, columns * width, *padded.shape[4:])[:-gap, :-gap]
+
+
+def bare(axes: Axes) -> None:
+    axes.tick_params(length=0)
+    axes.set(xticks=[], yticks=[], frame_on=False)
+
+
+def encoded(figure: Figure, kind: str) -> bytes:
+    """As `png` or `svg`."""
+    file = io.BytesIO()
+    metadata = {"Software": None} if kind == "png" else dict.fromkeys(("Creator", "Date"))
+    figure.savefig(file, format=kind, dpi=150, metadata=metadata)
+    return file.getvalue()

@@ -1,0 +1,67 @@
+"""Where a model looks: heat maps over an image, and a translation's word-by-word map."""
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from PIL import Image
+
+from vit_jax.report.drawing import bare, canvas, label, mosaic
+
+
+def beside_image(pixels: np.ndarray, heat: np.ndarray, answer: str, method: str) -> Figure:
+    figure = Figure((6.4, 3.5), layout="constrained")
+    pictures = {answer: _enlarged(pixels, 448), method: _overlay(pixels, heat, 448)}
+    for axes, (title, picture) in zip(figure.subplots(1, 2), pictures.items(), strict=True):
+        axes.imshow(picture)
+        axes.set_title(label(title, 40))
+        bare(axes)
+    return figure
+
+
+def by_head(pixels: np.ndarray, heats: np.ndarray, title: str) -> Figure:
+    """`heats` is [layers, heads, rows, columns]. Each tile has its own scale."""
+    tiles, gap = np.array([[_overlay(pixels, heat, 128) for heat in row] for row in heats]), 4
+    layers, heads, height, width = tiles.shape[:4]
+    figure, axes = canvas(max(4.2, 0.8 + 0.95 * heads), 0.8 + 0.95 * layers * height / width)
+    axes.imshow(mosaic(tiles, gap, 255))
+    bare(axes)
+    axes.set_xticks((np.arange(heads) + 0.5) * (width + gap), map(str, range(1, heads + 1)))
+    axes.set_yticks((np.arange(layers) + 0.5) * (height + gap), map(str, range(1, layers + 1)))
+    axes.set(xlabel="head", ylabel="block", title=title)
+    return figure
+
+
+def word_map(source: list[str], target: list[str], weights: np.ndarray) -> Figure:
+    """Joins subwords into words: attention to a word adds up, and attention from one averages."""
+    (columns, to_words), (rows, from_words) = _words(source), _words(target)
+    weights = from_words @ weights @ to_words.T / from_words.sum(axis=1, keepdims=True)
+    figure, axes = canvas(2.6 + 0.3 * len(columns), 1.7 + 0.3 * len(rows))
+    shown = axes.imshow(weights, "Blues", vmin=0)
+    figure.colorbar(shown, shrink=0.7, label="attention")
+    axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(rows)), rows)
+    axes.set(xlabel="source", ylabel="translation")
+    return figure
+
+
+def _words(pieces: list[str]) -> tuple[list[str], np.ndarray]:
+    """The words, and which pieces make up each: [words, pieces]."""
+    starts = [n == 0 or not piece[0].isalnum() for n, piece in enumerate(pieces)]
+    homes = np.cumsum(starts) - 1
+    members = homes[None] == np.arange(homes[-1] + 1)[:, None]
+    words = ["".join(np.array(pieces)[row]).replace("▁", "") for row in members]
+    return [label(word.replace("</s>", "(end)")) for word in words], members.astype(np.float32)
+
+
+def _enlarged(pixels: np.ndarray, side: int) -> np.ndarray:
+    height, width = (round(side * n / max(pixels.shape[:2])) for n in pixels.shape[:2])
+    image = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).copy())
+    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))
+
+
+def _overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> np.ndarray:
+    picture = _enlarged(pixels, side)
+    scaled = Image.fromarray((heat / max(heat.max(), 1e-30)).astype(np.float32))
+    smooth = np.asarray(scaled.resize(picture.shape[1::-1], Image.Resampling.BILINEAR))
+    colours = 255 * colormaps["inferno"](smooth.clip(0, 1))[..., :3]
+    return (0.45 * picture.mean(axis=-1, keepdims=True) + 0.55 * colours).astype(np.uint8)

@@ -1,0 +1,107 @@
+"""One HTML file with everything inside it, so that it opens offline."""
+
+import base64
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+import jinja2
+from etils import epath
+from matplotlib.figure import Figure
+
+from vit_jax import files
+from vit_jax.report import anatomy, charts, drawing, tables
+from vit_jax.report.records import Group
+from vit_jax.terminal import printable
+
+Figures = Iterator[tuple[str, Figure | None]]  # with their names
+
+
+def write(
+    groups: Sequence[Group],
+    path: epath.Path,
+    figures: epath.Path | None = None,
+    title: str | None = None,
+) -> None:
+    """Writes the page, and into the folder `figures`, if one is given, each figure as a PNG."""
+    sections, taken = {}, set[str]()
+    with drawing.styled():
+        for section, drawn in {
+            "learning": _learning,
+            "answers": _answers,
+            "inside": _inside,
+        }.items():
+            made = [(name, figure) for name, figure in drawn(groups) if figure]
+            sections[section] = [_Picture(name, _address(figure)) for name, figure in made]
+            for name, figure in made if figures else ():
+                assert figures
+                with files.atomic_write(figures / f"{unique_stem(name, taken)}.png") as file:
+                    file.write(drawing.encoded(figure, "png"))
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("vit_jax.report", "."), autoescape=True, trim_blocks=True
+    )
+    html = environment.get_template("page.html").render(
+        title=title or (" against ".join(g.name for g in groups) if len(groups) < 4 else "Runs"),
+        results=tables.results(groups),
+        notes=tables.notes(groups),
+        differences=tables.differences(groups),
+        settings=tables.settings(groups),
+        is_single=len(groups) == 1,
+        **sections,
+    )
+    with files.atomic_write(path) as file:
+        file.write(html.encode(errors="replace"))
+
+
+def unique_stem(name: str, taken: set[str]) -> str:
+    """A name that is safe for a file, and is not in `taken`. It is added there."""
+    stem = re.sub(r"[^\w.]+", "-", printable(name)).strip("-.")[:80] or "figure"
+    choices = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    stem = next(choice for choice in choices if choice.lower() not in taken)
+    taken.add(stem.lower())
+    return stem
+
+
+@dataclasses.dataclass(frozen=True)
+class _Picture:
+    name: str
+    address: str
+
+
+def _address(figure: Figure) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(drawing.encoded(figure, "svg")).decode()
+
+
+def _learning(groups: Sequence[Group]) -> Figures:
+    for x, name in {"step": "step", "train_flops": "FLOPs", "seconds": "time"}.items():
+        yield f"accuracy by {name}", charts.curves(groups, x, "val_accuracy")
+    yield "loss by step", charts.curves(groups, "step", "train_loss")
+
+
+def _answers(groups: Sequence[Group]) -> Figures:
+    scored = [group for group in groups if group.answers]
+    for data in dict.fromkeys(group.first.data["test"] for group in scored):
+        alike = [group for group in scored if group.first.data["test"] == data]
+        yield "accuracy by class", charts.by_class(alike)
+    yield from ((f"confusion, {group.name}", charts.confusion(group)) for group in scored)
+    yield from ((f"mistakes, {group.name}", charts.mistakes(group)) for group in scored)
+
+
+def _inside(groups: Sequence[Group]) -> Figures:
+    models = {group.name: group.first.inside for group in groups if group.first.inside}
+    if models:
+        yield "receptive fields", anatomy.receptive_fields(models)
+    for name, inside in models.items():
+        if inside.attention_distance is not None:
+            yield (
+                f"attention distance, {name}",
+                anatomy.attention_distance(name, inside.attention_distance),
+            )
+        if inside.position_similarity is not None:
+            yield (
+                f"positions, {name}",
+                anatomy.position_similarity(name, inside.position_similarity),
+            )
+        if inside.filters is not None:
+            yield f"patch filters, {name}", anatomy.patch_filters(name, inside.filters)

@@ -1,0 +1,72 @@
+"""What a finished run keeps for its reports, so that they need neither data nor weights."""
+
+import dataclasses
+import logging
+from typing import ClassVar, Self
+
+import numpy as np
+from etils import epath
+
+from vit_jax import files
+from vit_jax.storage.checkpoints import require_version
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class _Arrays:
+    """A dataclass of arrays, as one safetensors file."""
+
+    FILE: ClassVar[str]
+
+    def write(self, folder: epath.Path) -> None:
+        import safetensors.numpy
+
+        arrays = {name: np.ascontiguousarray(x) for name, x in vars(self).items() if x is not None}
+        with files.atomic_write(folder / self.FILE) as file:
+            file.write(
+                safetensors.numpy.save(arrays | {"format_version": np.array(FORMAT_VERSION)})
+            )
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> Self | None:
+        import safetensors.numpy
+
+        path = folder / cls.FILE
+        try:
+            arrays = safetensors.numpy.load(path.read_bytes())
+            version = arrays.pop("format_version").item()
+            require_version({"format_version": version}, FORMAT_VERSION, path)
+            return cls(**arrays)
+        except FileNotFoundError:
+            return None
+        except (safetensors.SafetensorError, KeyError, TypeError):
+            log.warning(f"{path} is damaged, so the report goes without it.")
+            return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Answers(_Arrays):
+    """A run's answers on its test set."""
+
+    FILE = "answers.safetensors"
+
+    labels: np.ndarray
+    guesses: np.ndarray
+    confidence: np.ndarray  # the probability of each guess
+    mistakes: np.ndarray  # the numbers of the most confident wrong guesses
+    pictures: np.ndarray  # of those, uint8 [mistakes, height, width, channels]
+
+
+@dataclasses.dataclass(frozen=True)
+class Inside(_Arrays):
+    """Measures of a trained model's workings. Only a ViT has the last three."""
+
+    FILE = "inside.safetensors"
+
+    blocks: np.ndarray  # the numbers, from 1, of those whose receptive fields were measured
+    receptive_fields: np.ndarray  # [blocks, height, width]
+    attention_distance: np.ndarray | None = None  # in pixels, [layers, heads]
+    position_similarity: np.ndarray | None = None  # [rows, columns, rows, columns]
+    filters: np.ndarray | None = None  # [components, patch, patch, channels]

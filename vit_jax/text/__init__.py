@@ -1,0 +1,1 @@
+"""Translation: its training problem, beam search, and a trained model in use."""
