@@ -6,10 +6,11 @@ import sys
 import tempfile
 
 _HOME = tempfile.mkdtemp(prefix="vit_jax-tests-")
+os.environ.setdefault("VIT_JAX_TEST_CACHE", f"{_HOME}/compiled")  # parallel workers inherit it
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
-    JAX_COMPILATION_CACHE_DIR=os.environ.get("VIT_JAX_TEST_CACHE", f"{_HOME}/compiled"),
+    JAX_COMPILATION_CACHE_DIR=os.environ["VIT_JAX_TEST_CACHE"],
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
     XLA_FLAGS="--xla_backend_optimization_level=0",  # tiny models spend their time compiling
     VIT_JAX_DATA_DIR=f"{_HOME}/data",

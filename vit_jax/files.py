@@ -37,6 +37,15 @@ def atomic_write(path: epath.Path) -> Iterator[IO[bytes]]:
             partial.unlink(missing_ok=True)
 
 
+def append(path: epath.Path, content: bytes) -> None:
+    """An object store cannot append, so there the file is written anew."""
+    if is_remote(path):
+        path.write_bytes((path.read_bytes() if path.exists() else b"") + content)
+        return
+    with path.open("ab") as file:
+        file.write(content)
+
+
 def write_json(path: epath.Path, value: Any) -> None:
     with atomic_write(path) as file:
         file.write((json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())

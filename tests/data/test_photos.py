@@ -18,6 +18,7 @@ from vit_jax.data.loader import ImageLoader, Order
 from vit_jax.data.own import inspection
 from vit_jax.data.own.listing import Entry
 from vit_jax.data.own.photos import Collection, Photo, PhotoSource
+from vit_jax.data.own.table import list_table
 from vit_jax.data.preprocessing import Preprocessing
 
 SEEDS = itertools.count()
@@ -242,3 +243,9 @@ def test_memory_does_not_hold_the_images(tmp_path):
 
     few, many = peak(80), peak(800)
     assert (many - few) / 720 < 128 * 128 * 3 / 10
+
+
+def test_a_split_column_is_not_taken_for_the_labels(tmp_path):
+    (tmp_path / "labels.csv").write_text("path,split\na.jpg,train\nb.jpg,test\n")
+    with pytest.raises(UserError, match="which column holds the labels"):
+        list_table(tmp_path / "labels.csv")

@@ -168,3 +168,19 @@ def test_a_model_in_the_hubs_cache_loads_offline(tmp_path, monkeypatch):
         vit_jax.load("hf:tests/other")
     with pytest.raises(vit_jax.UserError, match="Write hf:OWNER/NAME"):
         vit_jax.load("hf:a/b/c")
+
+
+def test_a_timm_model_asks_the_hub_only_for_files_that_it_has(monkeypatch):
+    """A mirror's answer for a missing file can look like a broken network."""
+    folder = next(
+        p.parent for p in STORED.glob("*/config.json") if "pretrained_cfg" in p.read_text()
+    )
+    asked = []
+
+    def stand_in(repository, file, **options):
+        asked.append(file)
+        return folder / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", stand_in)
+    assert vit_jax.load("hf:tests/timm").class_names
+    assert asked == ["config.json", "model.safetensors"]

@@ -93,6 +93,17 @@ def test_the_last_few_checkpoints_and_the_best_are_kept(tmp_path):
     best = max(rows(tmp_path), key=lambda row: row["val_accuracy"])["step"]
     assert best < 11
     assert sorted(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == [best, 11, 12]
+    assert Run(tmp_path).result()["best_step"] == best
+    scores = vit_jax.evaluate(tmp_path / "checkpoints" / str(best), split="val")
+    assert scores["loss"] == pytest.approx(rows(tmp_path)[best - 1]["val_loss"], rel=1e-5)
+
+
+def test_a_remote_workdir_needs_neither_locks_nor_appending(tmp_path, finished_run, monkeypatch):
+    monkeypatch.setattr("vit_jax.files.is_remote", lambda path: True)
+    vit_jax.train(tiny_config(), tmp_path)
+    assert not (tmp_path / ".lock").exists()
+    ours, theirs = ([row["train_loss"] for row in rows(run)] for run in (tmp_path, finished_run))
+    assert ours == theirs
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, cli, monkeypatch):

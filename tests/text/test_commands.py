@@ -78,7 +78,7 @@ def test_it_resumes_exactly(trained, tmp_path):
     config = _config(trained)
     config.report = False
     vit_jax.train(config, copy)
-    assert_identical(*(Run(run).newest_weights()[1] for run in (copy, trained / "run")))
+    assert_identical(*(Run(run).weights()[1] for run in (copy, trained / "run")))
     assert [row["step"] for row in rows(copy)] == [130, 260, 390, 400]
 
 

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def command(model: str, inputs: Sequence[str], out: str) -> int:
     """Returns 1 if some file could not be read, after drawing all the others."""
-    status, draw = 0, _sentences if Run(model).holds_text() else _images
+    status, draw = 0, _sentences if Run.of_model(model).holds_text() else _images
     with drawing.styled():
         for name, figure in draw(model, inputs):
             if figure is None:

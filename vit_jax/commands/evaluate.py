@@ -37,7 +37,7 @@ def evaluate(
       split: by default, the test split.
     """
     runtime.log_to_stderr()
-    model, run = os.fspath(model), Run(model)
+    model, run = os.fspath(model), Run.of_model(model)
     if run.holds_text():
         interpreter, variables = Interpreter.open(model)
         languages = interpreter.card.model.source, interpreter.card.model.target
@@ -71,7 +71,7 @@ def command(model: str, dataset: str | None, split: str | None, as_json: bool) -
 def _data(
     model: str, name: str | None, split: str | None, opener: Opener
 ) -> tuple[Dataset, Source]:
-    run = Run(model)
+    run = Run.of_model(model)
     if run.exists() and (name is None or catalog.located(name) == run.config().dataset):
         data, source = _own_data(run, split, opener)
     elif name:

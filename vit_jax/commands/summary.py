@@ -67,7 +67,7 @@ def leave_report(run: Run, test: Source) -> None:
     from vit_jax.report import page, records
 
     try:
-        card, variables = run.newest_weights()
+        card, variables = run.weights()
         if isinstance(card, ModelCard):
             measures.measure(card, variables, test).write(run.folder)
         page.write(records.read_groups([run.folder]), run.folder / "report.html")

@@ -109,6 +109,7 @@ def _descend(config: Config, run: Run, began: float, profile: bool) -> dict[str,
                 summary.result(card, mesh, scores)
                 | {
                     "val_accuracy": notes.val_accuracy,
+                    "best_step": notes.best_step,
                     "steps": problem.total_steps,
                     "train_examples": len(splits.train),
                     "train_flops": problem.flops(problem.total_steps),

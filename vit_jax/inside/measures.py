@@ -11,6 +11,7 @@ from vit_jax.config.models import ViTConfig
 from vit_jax.data.source import Source
 from vit_jax.inside import tensors
 from vit_jax.models import positions
+from vit_jax.models.initialization import patches_of
 from vit_jax.storage.arrays import Inside
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
@@ -31,7 +32,10 @@ def measure(card: ModelCard, variables: Tree, source: Source) -> Inside:
     attention = (np.asarray(tensors.trace(card, variables, x)["attention"]) for x in pixels)
     distance = np.mean([attention_distance(x, card) for x in attention], axis=0)
     backbone = jax.device_get(variables["params"]["backbone"])
-    filters = patch_filters(backbone["embedding"]["kernel"]) if "embedding" in backbone else None
+    filters = None
+    if card.model.stem == "patches":
+        images = pixels / 255 / np.array(card.preprocessing.std)
+        filters = patch_filters(backbone["embedding"]["kernel"], images)
     return Inside(blocks, fields, distance, position_similarity(card, backbone), filters)
 
 
@@ -78,7 +82,11 @@ def position_similarity(card: ModelCard, backbone: Tree) -> np.ndarray | None:
     return (units @ units.T).reshape(*grid, *grid)
 
 
-def patch_filters(kernel: np.ndarray) -> np.ndarray:
-    """The principal components of the patch embedding, strongest first."""
-    directions = np.linalg.svd(kernel.reshape(-1, kernel.shape[-1]), full_matrices=False)[0]
-    return directions.T[:_FILTERS].reshape(-1, *kernel.shape[:3])
+def patch_filters(kernel: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """The principal components of the patch embedding, by how much they vary on the images.
+
+    By their own size, a whitening embedding would show only the faintest patterns, which it boosts.
+    """
+    directions, sizes, _ = np.linalg.svd(kernel.reshape(-1, kernel.shape[-1]), full_matrices=False)
+    strengths = sizes * (patches_of(images, len(kernel)) @ directions).std(axis=0)
+    return directions.T[np.argsort(-strengths)[:_FILTERS]].reshape(-1, *kernel.shape[:3])

@@ -20,7 +20,7 @@ def structured_weights(config: ModelConfig, images: np.ndarray, seed: int) -> We
     random = np.random.RandomState(seed)
     weights: Weights = {}
     if config.stem == "conv" or getattr(config, "design", None) == "pooled":
-        filters = whitening(_patches(images, 2), 5e-4)
+        filters = whitening(patches_of(images, 2), 5e-4)
         weights["whitening/filters"] = filters.reshape(2, 2, images.shape[-1], -1)
     if isinstance(config, ViTConfig):
         if config.whiten and config.stem == "patches":
@@ -37,7 +37,7 @@ def whitening(patches: np.ndarray, epsilon: float) -> np.ndarray:
     return (directions / np.sqrt(variances.clip(0) + epsilon))[:, ::-1]
 
 
-def _patches(images: np.ndarray, size: int) -> np.ndarray:
+def patches_of(images: np.ndarray, size: int) -> np.ndarray:
     count, height, width, channels = images.shape
     whole = images[:, : height - height % size, : width - width % size].astype(np.float64)
     cut = whole.reshape(count, height // size, size, width // size, size, channels)
@@ -45,7 +45,7 @@ def _patches(images: np.ndarray, size: int) -> np.ndarray:
 
 
 def _whitened_embedding(images: np.ndarray, patch: int, width: int, random: Any) -> np.ndarray:
-    patches = _patches(images, patch)
+    patches = patches_of(images, patch)
     directions = whitening(patches, 0.01)[:, :width]
     rotation = np.linalg.qr(random.randn(width, directions.shape[1]))[0].T
     kernel = directions @ rotation

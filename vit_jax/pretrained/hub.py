@@ -1,15 +1,17 @@
 """Downloads a model's settings and safetensors weights from the Hugging Face Hub, and no more."""
 
 import contextlib
+import functools
 from pathlib import Path
 
+from vit_jax import files
 from vit_jax.errors import UserError
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
 def download(name: str) -> Path:
-    """The folder in Hugging Face's cache. A whole copy there is used without asking the Hub.
+    """The folder in Hugging Face's cache. A file that is there is used without asking the Hub.
 
     Args:
       name: `OWNER/NAME`, or `OWNER/NAME@REVISION`.
@@ -19,22 +21,20 @@ def download(name: str) -> Path:
 
     repository, _, revision = name.partition("@")
 
-    def fetch(file: str, offline: bool = False) -> Path:
-        path = huggingface_hub.hf_hub_download(
-            repository, file, revision=revision or None, local_files_only=offline
-        )
-        return Path(path).parent
+    def fetch(file: str, version: str | None) -> Path:
+        get = functools.partial(huggingface_hub.hf_hub_download, repository, file, revision=version)
+        try:
+            return Path(get(local_files_only=True))
+        except errors.LocalEntryNotFoundError:
+            return Path(get())
 
     try:
-        with contextlib.suppress(errors.LocalEntryNotFoundError):
-            return fetch(_FILES[-1], offline=True)  # it is downloaded last
-        folder = fetch(_FILES[0])
-        for file in _FILES[1:]:
-            with contextlib.suppress(
-                errors.RemoteEntryNotFoundError
-            ):  # the reader names what it lacks
-                fetch(file)
-        return folder
+        config = fetch("config.json", revision or None)
+        is_timm = "architecture" in files.read_json(files.resolve(config))
+        for file in _FILES[-1:] if is_timm else _FILES[1:]:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):  # the reader names it
+                fetch(file, config.parent.name)  # of the same commit
+        return config.parent
     except errors.HFValidationError:
         raise UserError(f"hf:{name} is not a model's name. Write hf:OWNER/NAME.") from None
     except Exception as error:  # the client raises its HTTP library's errors as well as its own

@@ -28,8 +28,8 @@ def open_model(model: str | os.PathLike[str]) -> Imported:
             f"{name} does not exist. A model is a workdir, an export, hf:OWNER/NAME, "
             "a Hugging Face or timm folder, or a .npz file."
         )
-    if (run := Run(name)).exists():
-        card, variables = run.newest_weights()
+    if (run := Run.of_model(path)).exists():
+        card, variables = run.weights()
         return Imported(name, for_images(card, name), variables, dtype=run.config().dtype)
     if path.is_dir() and (path / export.WEIGHTS).exists():
         return Imported(name, *export.read(path, read_safetensors(Path(path / export.WEIGHTS))))

@@ -80,7 +80,7 @@ def confusion(group: Group) -> Figure:
     ticks = range(len(names)), [label(name, 14) for name in names]
     axes.set_xticks(*ticks, rotation=45, ha="right", rotation_mode="anchor")
     axes.set_yticks(*ticks)
-    for row, column in np.argwhere(shares >= 0.5):
+    for row, column in np.argwhere(shares.round() > 0):
         share = shares[row, column]
         style = {"color": "white" if share > 40 else "black", "size": min(9, 90 / len(names))}
         axes.text(column, row, f"{share:.0f}", style, ha="center", va="center")

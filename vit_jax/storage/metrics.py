@@ -36,8 +36,7 @@ class MetricsWriter:
         self._add_events(rows, version="brain.Event:2")
 
     def write(self, row: Row) -> None:
-        with self._path.open("ab") as file:
-            file.write(_line(row))
+        files.append(self._path, _line(row))
         self._add_events([row])
 
     def _add_events(self, rows: list[Row], version: str | None = None) -> None:
@@ -50,10 +49,10 @@ class MetricsWriter:
             events.append(Event(wall_time=time.time(), step=row["step"]))
             for name in row.keys() - {"step"}:
                 events[-1].summary.value.add(tag=name, simple_value=row[name])
-        with self._events.open("ab") as file:
-            for data in (event.SerializeToString() for event in events):
-                for part in (len(data).to_bytes(8, "little"), data):
-                    file.write(part + int(masked_crc32c(part)).to_bytes(4, "little"))
+        records = (event.SerializeToString() for event in events)
+        parts = (part for data in records for part in (len(data).to_bytes(8, "little"), data))
+        framed = (part + int(masked_crc32c(part)).to_bytes(4, "little") for part in parts)
+        files.append(self._events, b"".join(framed))
 
 
 def _line(row: Row) -> bytes:

@@ -32,9 +32,16 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, workdir: str | os.PathLike[str]) -> None:
-        self.folder = files.resolve(workdir)
+    def __init__(self, workdir: str | os.PathLike[str], step: int | None = None) -> None:
+        self.folder, self._step = files.resolve(workdir), step
         self.checkpoints = Checkpoints(self.folder / "checkpoints")
+
+    @classmethod
+    def of_model(cls, model: str | os.PathLike[str]) -> "Run":
+        """`WORKDIR/checkpoints/STEP` names a run too, with the weights of that step."""
+        path = files.resolve(model)
+        is_step = path.parent.name == "checkpoints" and path.name.isdecimal() and path.exists()
+        return cls(path.parent.parent, int(path.name)) if is_step else cls(path)
 
     def exists(self) -> bool:
         return self.folder.is_dir() and (self.folder / "run.json").exists()
@@ -56,10 +63,11 @@ class Run:
         path = self.folder / "result.json"
         return files.read_json(path) if path.exists() else None
 
-    def newest_weights(self) -> tuple[Card, Tree]:
+    def weights(self) -> tuple[Card, Tree]:
         """Verified, and without the optimizer's state. Damage is refused, not passed over."""
         self.record()
-        card, steps = read_card(self.folder), self.checkpoints.steps()
+        card = read_card(self.folder)
+        steps = [self._step] if self._step else self.checkpoints.steps()
         if not steps:
             raise UserError(f"{self.folder} has no checkpoint yet. Run its training command.")
         if self.result() is None:

@@ -36,12 +36,12 @@ class Interpreter:
     @classmethod
     def open(cls, model: str) -> tuple["Interpreter", Tree]:
         runtime.configure()
-        if not (run := Run(model)).holds_text():
+        if not (run := Run.of_model(model)).holds_text():
             raise UserError(
                 f"{model} is not a translation run. Train one with "
                 "--config=configs/transformer_translate.py, or use predict for images."
             )
-        card, variables = run.newest_weights()
+        card, variables = run.weights()
         assert isinstance(card, TextCard)
         return cls(card), jax.device_put(variables)
 

@@ -68,7 +68,8 @@ def _columns(table: Path, headers: list[list[str]], first: list[str]) -> dict[st
         if found["label"] not in (None, path):
             return {"path": path, **{role: n for role, n in found.items() if n is not None}}
     others = [n for n, cell in enumerate(first) if cell and n != path]
-    if len(others) != 1:
+    named = {cell.lower() for header in headers for cell in header}
+    if len(others) != 1 or named & set(_HEADINGS["split"]):
         raise UserError(
             f"{table}: cannot tell which column holds the labels. Give it the heading `label`."
         )
