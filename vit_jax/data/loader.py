@@ -121,8 +121,8 @@ def _permutation(examples: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def _prefetched(read: Callable[[int], Batch], items: Iterable[int]) -> Iterator[Batch]:
-    """`map(read, items)`, kept two batches ahead by a thread."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    """`map(read, items)`, kept two batches ahead. One is stacked while the next is decoded."""
+    pool = ThreadPoolExecutor(2, thread_name_prefix="prefetch")
     try:
         futures = (pool.submit(read, item) for item in items)
         ahead = collections.deque(itertools.islice(futures, 2))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal
 
@@ -75,14 +76,17 @@ class Preprocessing:
         return np.stack(list(decoders().map(self.fit, pictures, crops or [None] * len(pictures))))
 
     def fit(self, picture: Picture, crop: RandomCrop | None = None) -> np.ndarray:
-        """A training crop may use a JPEG's reduced size freely. Other uses keep a wide margin,
-        because their result should match the full decoding that other libraries do."""
+        """A training crop may use a JPEG's reduced size freely. Other uses do so only for huge
+        photos, because a pretrained ResNet notices a difference of one level in the pixels."""
         side = max(self.height, self.width)
-        needed = side / math.sqrt(crop.area * 3 / 4) if crop else 3 * (self.shortest_side or side)
+        needed = side / math.sqrt(crop.area * 3 / 4) if crop else 8 * (self.shortest_side or side)
         image = decode(picture, len(self.mean), math.ceil(needed))
-        box = crop.box(*image.size) if crop else self._central_box(*image.size)
         resample = Image.Resampling[self.interpolation.upper()]
-        image = image.resize((self.width, self.height), resample, box)
+        if crop or self.shortest_side is None:
+            box = crop.box(*image.size) if crop else None
+            image = image.resize((self.width, self.height), resample, box)
+        else:
+            image = self._centre(image, self.shortest_side, resample)
         return np.asarray(image).reshape(self.shape)
 
     def resized(self, side: int) -> "Preprocessing":
@@ -90,25 +94,31 @@ class Preprocessing:
         shortest = self.shortest_side and self.shortest_side * side // max(self.height, self.width)
         return dataclasses.replace(self, height=side, width=side, shortest_side=shortest)
 
-    def _central_box(self, width: int, height: int) -> Box | None:
-        """Resizing this box equals resizing the whole picture and then cropping whole pixels."""
-        if self.shortest_side is None:
-            return None
-        rounded = math.floor if self.centering == "floor" else round
-
-        def span(length: int, kept: int) -> tuple[float, float]:
-            resized = max(kept, (self.shortest_side or 0) * length // min(width, height))
-            start = rounded((resized - kept) / 2)
-            return start * length / resized, (start + kept) * length / resized
-
-        (left, right), (top, bottom) = span(width, self.width), span(height, self.height)
-        return left, top, right, bottom
+    def _centre(self, image: Image.Image, shortest: int, resample: Image.Resampling) -> Image.Image:
+        """Resizes the whole picture, and then crops whole pixels, as transformers and timm do."""
+        kept = self.width, self.height
+        rounded: Callable[[float], int] = math.floor if self.centering == "floor" else round
+        width, height = (
+            max(least, shortest * side // min(image.size))
+            for least, side in zip(kept, image.size, strict=True)
+        )
+        left, top = (rounded(n / 2) for n in (width - kept[0], height - kept[1]))
+        box = left, top, left + kept[0], top + kept[1]
+        if max(width, height) < 8 * shortest:
+            return image.resize((width, height), resample).crop(box)
+        across, down = image.width / width, image.height / height  # a strip, too long to enlarge
+        return image.resize(
+            kept, resample, (left * across, top * down, box[2] * across, box[3] * down)
+        )
 
 
 @functools.cache
 def decoders() -> ThreadPoolExecutor:
-    """Threads suffice, because Pillow releases the GIL while it decodes and resizes."""
-    return ThreadPoolExecutor(runtime.cores(), thread_name_prefix="decode")
+    """Threads suffice, because Pillow releases the GIL while it decodes and resizes.
+
+    The spare one fills the gaps while another waits for the GIL or the disk.
+    """
+    return ThreadPoolExecutor(runtime.cores() + 1, thread_name_prefix="decode")
 
 
 def choose_preprocessing(dataset: Dataset, image_size: int | None) -> Preprocessing:

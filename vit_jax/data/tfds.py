@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ class _Records:
     image_key: str
     label_key: str
     identity: str
+    _lock: Any = dataclasses.field(default_factory=threading.Lock)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
-        examples = self.records.__getitems__(indices.tolist())
+        with self._lock:  # the loader reads from two threads
+            examples = self.records.__getitems__(indices.tolist())
         labels = np.array([example[self.label_key] for example in examples], np.int32)
         if (labels < 0).any():
             raise UserError(
