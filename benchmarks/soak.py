@@ -2,8 +2,8 @@
 
 python -m benchmarks.soak [--kills=50] [--seed=0] [--out=FILE.json]
 
-Each kill is a SIGKILL. A third of them wait for a save to begin, a tenth come during start-up, and
-the others follow a logged step.
+Each kill is a SIGKILL. A tenth come during start-up. The others follow a new checkpoint, so that
+the run advances, and a third of those then wait for the next save to begin.
 """
 
 import argparse
@@ -56,24 +56,18 @@ def kill_once(command: list[str], workdir: Path, chance: random.Random) -> str:
 
     run, draw = Run(workdir), chance.random()
     saved = max(run.checkpoints.steps(), default=0)
-    logged = max((row["seconds"] for row in read_rows(run.folder)), default=None)
     with subprocess.Popen(command, cwd=workers.ROOT, stderr=subprocess.PIPE, text=True) as process:
         if draw < 0.1:
             time.sleep(chance.uniform(0, 4))
         else:
-            wait_until(lambda: _has_new_row(run, saved, logged))
-            time.sleep(chance.uniform(0, 0.8))
-            if draw < 0.43:
+            wait_until(lambda: max(run.checkpoints.steps(), default=0) > saved)
+            time.sleep(chance.uniform(0, 0.4))
+            if draw < 0.4:
                 wait_until(saves)
                 time.sleep(chance.uniform(0, 0.1))
         wait_until(lambda: process.poll() is None)
         process.kill()
     return "starting" if draw < 0.1 else "saving" if saves() else "training"
-
-
-def _has_new_row(run: Run, saved: int, logged: float | None) -> bool:
-    rows = read_rows(run.folder)
-    return bool(rows) and rows[-1]["step"] > saved and rows[-1]["seconds"] != logged
 
 
 def outcome(workdir: Path) -> tuple[list[np.ndarray], list[tuple]]:
@@ -91,7 +85,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", help="a JSON file for the results")
     options = parser.parse_args()
-    steps, chance = 12 * options.kills + 30, random.Random(options.seed)
+    steps, chance = 15 * options.kills + 30, random.Random(options.seed)
     flags = [f"--config.{k}={v}" for k, v in (FIELDS | {"total_steps": steps}).items()]
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")

@@ -86,6 +86,8 @@ class Contender:
     def _batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """One gather does the flip, the reflected padding and the crop."""
         batch, shift, device = self.spec["batch"], self.spec["crop"], self.device
+        if len(self.images) < batch:
+            raise SystemExit(f"The dataset is smaller than one batch of {batch}.")
 
         def shifted(size: int) -> torch.Tensor:
             offsets = torch.randint(-shift, shift + 1, (batch, 1), device=device)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from tests.helpers import TINY, assert_close, random_network
-from vit_jax import fast, parallel
+from tests.helpers import TINY, assert_close, first_devices, random_network
+from vit_jax import fast
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import AugmentConfig
 from vit_jax.data.loader import Batch
@@ -40,7 +40,7 @@ def _in_torch_layout(params):
 
 @pytest.mark.parametrize("name", [*step_speed.STEPS_A_TURN, "configs/vit_cifar.py"])
 def test_same_logits_and_gradients_from_the_same_weights(name):
-    model, mesh = freeze(load_config(name)).model, parallel.make_mesh(2)
+    model, mesh = freeze(load_config(name)).model, first_devices(2)
     execution = fast.choose(mesh, model, (32, 32))
     network, variables, images = random_network(model, (32, 32, 3), 10, 4, execution.kernels)
     labels, params = np.arange(4), variables.pop("params")
@@ -84,7 +84,8 @@ def test_the_speed_benchmark_runs(tmp_path, no_inductor, capsys):
     assert "ours / PyTorch" in capsys.readouterr().out
 
 
-def test_the_time_to_accuracy_benchmark_runs(tmp_path, no_inductor, capsys):
+def test_the_time_to_accuracy_benchmark_runs(tmp_path, no_inductor, capsys, monkeypatch):
+    monkeypatch.setitem(time_to_accuracy.USUAL_RECIPE, "batch", 16)
     flags = [f"--config={TINY}", "--minutes=0.00001", "--budgets=3e8", f"--out={tmp_path}/out.json"]
     time_to_accuracy.main(flags)
     results = json.loads((tmp_path / "out.json").read_text())["results"]

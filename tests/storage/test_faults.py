@@ -217,3 +217,15 @@ def test_arrays_larger_than_their_record_are_not_read(run_copy, tmp_path, monkey
     monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", lambda *a, **k: pytest.fail("read"))
     with pytest.raises(vit_jax.UserError, match="do not have the sizes"):
         vit_jax.load(run_copy)
+
+
+def test_a_stored_translator_still_translates(cli, tmp_path):
+    (tmp_path / "in.txt").write_text("zwei hunde\nein hund\n")
+    out = cli("translate", STORED / "run-v1-translator", tmp_path / "in.txt")[1]
+    assert out == "two dogs\na dog\n"
+
+
+def test_stored_records_still_make_a_report(tmp_path):
+    vit_jax.compare([STORED / "run-v1-finished"], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert 'alt="mistakes, ' in page and 'alt="patch filters, ' in page

@@ -10,6 +10,7 @@ import itertools
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -37,13 +38,16 @@ def _orbax() -> Any:
     import orbax.checkpoint
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
-        return "orbax" not in record.pathname
+        frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+        places = [record.pathname, str(record.msg), *(frame.filename for frame in frames)]
+        return not any("orbax" in place or "tensorstore" in place for place in places)
 
     def on_unraisable(failure: Any, previous: Any = sys.unraisablehook) -> None:
         if str(failure.exc_value) != "Event loop is closed":  # reads that outlive a failed one
             previous(failure)
 
-    logging.getLogger("absl").addFilter(is_from_elsewhere)
+    for name in ("absl", "asyncio"):  # asyncio reports the writes that fail after the first
+        logging.getLogger(name).addFilter(is_from_elsewhere)
     sys.unraisablehook = on_unraisable
     return orbax.checkpoint
 
