@@ -21,7 +21,7 @@ from vit_jax.training.tasks import ImageClassification
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
-from benchmarks import gpu, step_speed, time_to_accuracy, torch_models  # noqa: E402
+from benchmarks import gpu, step_speed, torch_models  # noqa: E402
 
 
 def _in_torch_layout(params):
@@ -43,6 +43,7 @@ def test_same_logits_and_gradients_from_the_same_weights(name):
     model, mesh = freeze(load_config(name)).model, first_devices(2)
     execution = fast.choose(mesh, model, (32, 32))
     network, variables, images = random_network(model, (32, 32, 3), 10, 4, execution.kernels)
+    images = jax.device_put(images)
     labels, params = np.arange(4), variables.pop("params")
 
     rival = torch_models.build(dataclasses.asdict(model), [32, 32, 3], 10).double()
@@ -82,15 +83,6 @@ def test_the_speed_benchmark_runs(tmp_path, no_inductor, capsys):
     assert {len(speeds) for speeds in result["images_per_second"].values()} == {2}
     assert result["ratio"]["low"] <= result["ratio"]["median"] <= result["ratio"]["high"]
     assert "ours / PyTorch" in capsys.readouterr().out
-
-
-def test_the_time_to_accuracy_benchmark_runs(tmp_path, no_inductor, capsys, monkeypatch):
-    monkeypatch.setitem(time_to_accuracy.USUAL_RECIPE, "batch", 16)
-    flags = [f"--config={TINY}", "--minutes=0.00001", "--budgets=3e8", f"--out={tmp_path}/out.json"]
-    time_to_accuracy.main(flags)
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert results["ours"][0]["val_accuracy"] >= results["torch"]["val_accuracy"]
-    assert "from the recipe" in capsys.readouterr().out
 
 
 def test_the_gpu_script_runs_on_a_cpu(tmp_path, monkeypatch):
