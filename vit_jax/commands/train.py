@@ -15,7 +15,6 @@ from ml_collections import ConfigDict
 
 from vit_jax import hosts, parallel, runtime
 from vit_jax.commands import summary
-from vit_jax.commands.probe import run_probe
 from vit_jax.config.loading import freeze, load_config, split_spec
 from vit_jax.config.models import TranslatorConfig
 from vit_jax.config.parsing import flatten
@@ -71,11 +70,12 @@ def run_training(
     with hosts.together():
         run.require_config(config)  # before any download
     with runtime.explaining_memory_errors():
-        result = (
-            run_probe(config, run, began)
-            if config.finetune.probe
-            else _descend(config, run, began, profile)
-        )
+        if config.finetune.probe:
+            from vit_jax.commands.probe import run_probe  # SciPy's optimizers are slow to import
+
+            result = run_probe(config, run, began)
+        else:
+            result = _descend(config, run, began, profile)
     summary.conclude(result, workdir)
     return {**result, "workdir": os.fspath(workdir)}
 
