@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 from typing import Any
 
@@ -75,9 +76,9 @@ def _examples(
     runner: Runner, cache: FeatureCache, source: Source, name: str, weights: np.ndarray | None
 ) -> probe.Examples:
     features, labels = list[np.ndarray](), np.zeros(len(source), np.int32)
-    with tqdm(
-        desc=f"Features, {name}", total=len(source), unit=" images", delay=1, mininterval=2
-    ) as bar:
+    pause = 1 if sys.stderr.isatty() else 30  # a log file keeps every state of the bar
+    title, total = f"Features, {name}", len(source)
+    with tqdm(desc=title, total=total, unit=" images", delay=1, mininterval=pause) as bar:
         for first in range(0, len(source), 2 * BATCH):
             indices = np.arange(first, min(first + 2 * BATCH, len(source)))
             pictures, labels[indices] = source.read(indices)

@@ -42,7 +42,9 @@ def choose(
     if isinstance(model, ViTConfig):
         floats, kind = math.prod(model.grid_for(*image_size)) * model.width, CpuKernels
     else:
-        floats = math.prod(image_size) * model.stage_widths[0] // 8
+        # The last stages read all their filters for few positions, so they want larger parts.
+        fewer = 512 if model.stem == "imagenet" else 8
+        floats = max(1, math.prod(image_size) * model.stage_widths[0] // fewer)
         kind = LeanCpuKernels if model.stage_widths[0] >= 64 else CpuKernels
     return for_hardware(mesh, dtype, remat, kind, max(1, _CACHED_FLOATS // floats))
 

@@ -30,6 +30,8 @@ from vit_jax.training.flops import forward_flops
 from vit_jax.training.state import Tree
 from vit_jax.training.tasks import Task
 
+_PART = 24  # sentences that a CPU core takes at a time, so that their logits stay in cache
+
 log = logging.getLogger(__name__)
 
 
@@ -55,7 +57,7 @@ class TranslationProblem:
 
     def __init__(self, config: Config, mesh: Mesh, card: TextCard, splits: Splits) -> None:
         self.config, self.mesh, self.card = config, mesh, card
-        self.execution = fast.for_hardware(mesh, config.dtype, config.remat)
+        self.execution = fast.for_hardware(mesh, config.dtype, config.remat, cpu_micro_batch=_PART)
         self._task = Translation(card.network(self.execution.kernels), config.label_smoothing)
         self._interpreter = Interpreter(card)
 
