@@ -82,10 +82,14 @@ def test_a_study_skips_finished_runs_and_resumes_the_rest(studied, tmp_path, cli
     copy = shutil.copytree(studied, tmp_path / "copy")
     (copy / "runs/vit-seed1/result.json").unlink()
     shutil.rmtree(copy / "runs/vit-seed1/checkpoints/12")
+    question = '"questions": {"Does the seed matter?": ["vit"]}, "seeds":'
+    (copy / "study.py").write_text(STUDY.replace('"seeds":', question))
     before = snapshot(copy / "runs/vit-seed0")
     status, out, log = cli(*_study(copy))
     assert (status, log.count(", finished"), log.count("Resuming from")) == (0, 2, 1)
     assert snapshot(copy / "runs/vit-seed0") == before and "±" in out
+    page = Page(copy / "runs/does-the-seed-matter.html")
+    assert "confusion, vit" in page.figures and "confusion, resnet" not in page.figures
 
 
 def test_unfinished_runs_other_data_and_hostile_names(studied, tmp_path, cli):

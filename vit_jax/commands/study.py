@@ -42,7 +42,8 @@ def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> i
     def groups(names: list[str]) -> list[records.Group]:
         return records.read_groups(r.folder for n in names for _, r in runs[n] if r.exists())
 
-    pages = {f"question-{n}": item for n, item in enumerate(study.questions.items(), start=1)}
+    taken = {"report"}
+    pages = {page.unique_stem(t.lower(), taken): (t, names) for t, names in study.questions.items()}
     for name, (title, variants) in (pages | {"report": (folder.name, list(runs))}).items():
         if found := groups(variants):
             if name != "report" or not pages:
