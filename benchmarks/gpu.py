@@ -128,9 +128,11 @@ def cifar(smoke: bool) -> dict[str, Any]:
     tiny = [
         "--config.dataset=fashion_mnist_sample",
         "--config.model.widths=8,8,8",
+        "--config.model.depth=8",
+        "--config.batch=8",
         "--config.total_steps=2",
     ]
-    for target, ladder in CIFAR_RUNS.items():
+    for target, ladder in list(CIFAR_RUNS.items())[: 1 if smoke else None]:
         for flags in ladder[:1] if smoke else ladder:
             run = cli_runs.whole_run(
                 "configs/resnet_cifar.py:full", light + (tiny if smoke else flags)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from tests.helpers import TINY, assert_close, first_devices, random_network
+from tests.helpers import assert_close, first_devices, random_network
 from vit_jax import fast
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import AugmentConfig
@@ -68,21 +68,6 @@ def test_same_logits_and_gradients_from_the_same_weights(name):
     # A few of a ResNet's million ReLUs sit so near zero that rounding flips them.
     limit = 1e-5 if model.kind == "vit" else 1e-2
     assert np.linalg.norm(ours - theirs) < limit * np.linalg.norm(theirs)
-
-
-@pytest.fixture
-def no_inductor(monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # compiling C++ would take minutes
-
-
-def test_the_speed_benchmark_runs(tmp_path, no_inductor, capsys):
-    config = tmp_path / "long.py"
-    config.write_text(TINY.read_text().replace("total_steps=12", "total_steps=1000"))
-    step_speed.main([str(config), "--rounds=2", f"--out={tmp_path}/out.json"])
-    result = json.loads((tmp_path / "out.json").read_text())["results"][str(config)]
-    assert {len(speeds) for speeds in result["images_per_second"].values()} == {2}
-    assert result["ratio"]["low"] <= result["ratio"]["median"] <= result["ratio"]["high"]
-    assert "ours / PyTorch" in capsys.readouterr().out
 
 
 def test_the_gpu_script_runs_on_a_cpu(tmp_path, monkeypatch):

@@ -41,12 +41,7 @@ def _signal_at(step, number):
     [
         ("resnet", ["optimizer.name=sgd", "accum_steps=2", "ema=0.9"], signal.SIGINT),
         ("vit", ["optimizer.name=adam", "model.dropout=0.1", "augment.cutout=4"], signal.SIGTERM),
-        pytest.param(
-            "vit",
-            ["optimizer.name=muon", "ema=0.9", "accum_steps=2"],
-            signal.SIGINT,
-            marks=pytest.mark.core,
-        ),
+        ("vit", ["optimizer.name=muon", "ema=0.9", "accum_steps=2"], signal.SIGINT),
     ],
 )
 def test_a_signal_in_the_second_epoch_then_a_new_process(kind, flags, number, cli, tmp_path):

@@ -14,7 +14,6 @@ from vit_jax.data.catalog import open_dataset
 from vit_jax.training.evaluation import Runner
 
 
-@pytest.mark.core
 def test_it_learns_and_evaluate_repeats_the_score(cli, tmp_path):
     flags = [
         "--config.total_steps=120",

@@ -18,7 +18,6 @@ from vit_jax.models.kernels import Kernels
 from vit_jax.models.network import Network
 from vit_jax.training.flops import forward_flops
 
-pytestmark = pytest.mark.core
 SMALL = ViTConfig(width=16, depth=2, heads=2, mlp_dim=24, patch_size=4)
 
 

@@ -80,7 +80,8 @@ def test_a_chosen_device_count_is_never_lowered_in_silence(cli, tmp_path):
 
 def test_plan_finds_the_fewest_parts_that_fit_and_writes_nothing(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = ["plan", f"--config={TINY}:resnet", "--config.batch=64", "--config.image_size=32"]
+    command = ["plan", f"--config={TINY}:resnet", "--config.batch=32", "--config.image_size=32"]
+    command += ["--config.model.widths=4,4,4"]  # too narrow for Winograd, which compiles slowly
     whole = json.loads(cli(*command, "--json", "--memory=1GB")[1])
     total = whole["bytes_per_device"]["total"]
     assert whole["accum_steps"] == 1
