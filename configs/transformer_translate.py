@@ -13,8 +13,8 @@ def small(config: ConfigDict) -> None:
     config.model.update(width=192, depth=3, heads=4, mlp_dim=384, norm_placement="pre")
     config.model.update(vocabulary=6000, dropout=0.15)
     config.optimizer.update(name="muon", muon_lr=0.01, beta2=0.98, muon_steps=4)
-    config.update(batch=192, epochs=24, base_lr=4e-3, decay_type="linear", weight_decay=0.05)
-    config.update(eval_every=300, grad_norm_clip=1.0)
+    config.update(batch=192, epochs=13, base_lr=4e-3, decay_type="linear", weight_decay=0.1)
+    config.update(eval_every=400, grad_norm_clip=1.0)
 
 
 def base(config: ConfigDict) -> None:
