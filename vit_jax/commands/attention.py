@@ -63,7 +63,7 @@ def _figures(card: ModelCard, pixels: np.ndarray, found: dict[str, np.ndarray]) 
     answer = "the image"
     if card.class_names:
         odds = softmax(found["logits"])
-        answer = f"{drawing.label(card.class_names[odds.argmax()], 30)} {odds.max():.0%}"
+        answer = f"{drawing.label(card.class_names[odds.argmax()], 30)}: {odds.max():.0%}"
     if not isinstance(card.model, ViTConfig):
         yield "gradcam", overlays.beside_image(pixels, found["grad_cam"], answer, "Grad-CAM")
         return

@@ -61,7 +61,9 @@ def _enlarged(pixels: np.ndarray, side: int) -> np.ndarray:
 
 def _overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> np.ndarray:
     picture = _enlarged(pixels, side)
-    scaled = Image.fromarray((heat / max(heat.max(), 1e-30)).astype(np.float32))
+    # Large ViTs park much of their attention on a patch or two, which would black out the rest.
+    top = max(np.quantile(heat, 0.98) or heat.max(), 1e-30)
+    scaled = Image.fromarray((heat.clip(max=top) / top).astype(np.float32))
     smooth = np.asarray(scaled.resize(picture.shape[1::-1], Image.Resampling.BILINEAR))
     colours = 255 * colormaps["inferno"](smooth.clip(0, 1))[..., :3]
     return (0.45 * picture.mean(axis=-1, keepdims=True) + 0.55 * colours).astype(np.uint8)
