@@ -1,7 +1,10 @@
-"""Tables for a terminal, and cells for a spreadsheet. Users' names stay text in both."""
+"""Tables and counters for a terminal, and cells for a spreadsheet. Users' names stay text."""
 
+import sys
 import unicodedata
 from collections.abc import Sequence
+
+from tqdm import tqdm
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
@@ -14,6 +17,13 @@ def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
         return cell + gap if column < left else gap + cell
 
     return "\n".join("  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells)
+
+
+def counter(title: str, total: int, unit: str, always: bool = False) -> tqdm:
+    """A bar that shows while work takes long, or `always`."""
+    pause = 0.5 if sys.stderr.isatty() else 30  # a log file keeps every state of the bar
+    timing = {"delay": 0 if always else pause, "mininterval": pause, "maxinterval": 2 * pause}
+    return tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", leave=always, **timing)
 
 
 def printable(text: str) -> str:

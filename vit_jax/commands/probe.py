@@ -2,14 +2,12 @@
 
 import contextlib
 import logging
-import sys
 import time
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from vit_jax import hosts, parallel
+from vit_jax import hosts, parallel, terminal
 from vit_jax.commands import summary
 from vit_jax.config.schema import Config
 from vit_jax.data.source import Source
@@ -76,9 +74,7 @@ def _examples(
     runner: Runner, cache: FeatureCache, source: Source, name: str, weights: np.ndarray | None
 ) -> probe.Examples:
     features, labels = list[np.ndarray](), np.zeros(len(source), np.int32)
-    pause = 1 if sys.stderr.isatty() else 30  # a log file keeps every state of the bar
-    title, total = f"Features, {name}", len(source)
-    with tqdm(desc=title, total=total, unit=" images", delay=1, mininterval=pause) as bar:
+    with terminal.counter(f"Features, {name}", len(source), " images") as bar:
         for first in range(0, len(source), 2 * BATCH):
             indices = np.arange(first, min(first + 2 * BATCH, len(source)))
             pictures, labels[indices] = source.read(indices)

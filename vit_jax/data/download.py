@@ -11,9 +11,8 @@ from threading import Thread
 from typing import IO
 
 from etils import epath
-from tqdm import tqdm
 
-from vit_jax import files, runtime
+from vit_jax import files, runtime, terminal
 from vit_jax.errors import DataUnavailable
 
 CONNECT_SECONDS = 6.0
@@ -75,7 +74,7 @@ def _connect(url: str) -> IO[bytes]:
 
 def _copy(remote: Remote, response: IO[bytes], file: IO[bytes]) -> None:
     digest, received = hashlib.sha256(), 0
-    with tqdm(desc=remote.name, total=remote.size, unit="B", unit_scale=True) as bar:
+    with terminal.counter(remote.name, remote.size, "B", always=True) as bar:
         while received <= remote.size and (chunk := response.read(1 << 16)):
             digest.update(chunk)
             received += file.write(chunk)

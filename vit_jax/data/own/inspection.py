@@ -5,7 +5,6 @@ The findings are cached by path, size and modification time, so only new files c
 
 import contextlib
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -15,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 from PIL import Image
-from tqdm import tqdm
 
-from vit_jax import files, runtime
+from vit_jax import files, runtime, terminal
 from vit_jax.data.decoding import Unreadable, decode
 from vit_jax.data.preprocessing import decoders
 
@@ -45,10 +43,11 @@ def inspect_all(root: Path, paths: Sequence[str], thorough: bool = False) -> lis
         is_current = old and old.stamp == stamp and not old.problem
         return old if old and is_current else _inspect(path, stamp, thorough)
 
-    groups = (paths[first : first + 256] for first in range(0, len(paths), 256))
-    results = itertools.chain.from_iterable(decoders().map(look_at, group) for group in groups)
-    bar = tqdm(results, "Checking images", len(paths), leave=False, delay=1, disable=None)
-    findings = list(bar)
+    findings: list[Finding] = []
+    with terminal.counter("Checking images", len(paths), " images") as bar:
+        for first in range(0, len(paths), 256):
+            findings.extend(decoders().map(look_at, paths[first : first + 256]))
+            bar.update(len(findings) - first)
     current = dict(zip(paths, findings, strict=True))
     if current != known:
         with contextlib.suppress(OSError):  # without a cache, the next start is only slower
