@@ -1,3 +1,4 @@
+import csv
 import gzip
 import itertools
 
@@ -61,6 +62,21 @@ def test_a_table_reports_what_it_leaves_out(tmp_path, monkeypatch):
     monkeypatch.setattr(pairs.log, "warning", (warnings := []).append)
     assert _read(tmp_path / "pairs.tsv") == (GERMAN, ENGLISH)
     assert "1 lines, such as line 3" in warnings[0] and "2 of 5 pairs" in warnings[1]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_spreadsheet_with_the_target_first_and_an_empty_column(tmp_path, quoting):
+    german, english = [*GERMAN, 'Er sagt "Hallo"'], [*ENGLISH, '"Hello"']
+    with (tmp_path / "pairs.tsv").open("w", encoding="utf-8", newline="") as file:
+        rows = zip(["en", *english], ["de", *german], strict=True)
+        csv.writer(file, delimiter="\t", quoting=quoting).writerows([*row, ""] for row in rows)
+    assert _read(tmp_path / "pairs.tsv") == (german, english)
+
+
+@pytest.mark.parametrize("sentence", ['"Hallo"', '"Hallo, sagt er', 'ein "" Paar'])
+def test_quotes_in_a_corpus_are_text(tmp_path, sentence):
+    (tmp_path / "pairs.tsv").write_text(f"{sentence}\thello\nHund\tdog\n")
+    assert _read(tmp_path / "pairs.tsv") == ([sentence, "Hund"], ["hello", "dog"])
 
 
 def test_subwords_spell_the_sentence_again():

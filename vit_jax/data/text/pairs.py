@@ -16,6 +16,7 @@ from vit_jax.errors import UserError
 
 MAX_BYTES = 2**31  # of one file, unpacked
 _SPLITS = {"train": "train", "validation": "val|valid|validation|dev", "test": "test.*"}
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +107,14 @@ def _splits_in(folder: Path, languages: tuple[str, str]) -> dict:
 
 
 def _from_table(path: Path, languages: tuple[str, str]) -> Pairs:
-    rows = [line.split("\t") if line.strip() else ["", ""] for line in read_lines(path)]
+    rows = _unquoted([line.split("\t") if line.strip() else ["", ""] for line in read_lines(path)])
+    rows = [row if "".join(row[2:]).strip() else row[:2] for row in rows]  # tabs at the end
     headings = (languages, ("source", "target"), ("src", "tgt"))
-    if rows and tuple(cell.strip().lower() for cell in rows[0]) in headings:
+    first = tuple(cell.strip().lower() for cell in rows[0]) if rows else ()
+    if first in headings:
         rows[0] = []
+    elif first[::-1] in headings:
+        rows = [[], *(row[::-1] for row in rows[1:])]
     odd = [number for number, row in enumerate(rows, start=1) if len(row) not in (0, 2)]
     if 2 * len(odd) > len(rows):
         raise UserError(
@@ -122,6 +127,22 @@ def _from_table(path: Path, languages: tuple[str, str]) -> Pairs:
             "and are left out."
         )
     return _kept([(row[0], row[1]) for row in rows if len(row) == 2], path)
+
+
+def _unquoted(rows: list[list[str]]) -> list[list[str]]:
+    """Undoes a spreadsheet's quoting. In a corpus, where quotes are text, it changes nothing.
+
+    The csv module cannot tell the two apart, and would join lines after a quote that stays open.
+    """
+    cells = [cell.strip() for row in rows for cell in row if cell.strip()]
+    quoted = [cell for cell in cells if '"' in cell]
+    is_needed = len(quoted) == len(cells) or any('""' in cell for cell in quoted)
+    if not is_needed or not all(_QUOTED.fullmatch(cell) for cell in quoted):
+        return rows
+    return [
+        [cell.strip()[1:-1].replace('""', '"') if '"' in cell else cell for cell in row]
+        for row in rows
+    ]
 
 
 def _kept(pairs: list[tuple[str, str]], origin: Path) -> Pairs:
