@@ -56,7 +56,8 @@ def test_it_reverses_sentences_that_it_has_not_seen(trained, cli):
         == sacrebleu.corpus_bleu(out.splitlines(), [wanted]).score
     )
     assert 1 < report["perplexity"] < 1.5
-    assert "BLEU" in (trained / "run" / "report.html").read_text()
+    report = (trained / "run" / "report.html").read_text()
+    assert "BLEU" in report and "test accuracy" not in report
 
 
 def test_one_line_comes_out_for_each_that_goes_in(trained, cli, monkeypatch):

@@ -17,7 +17,8 @@ _MOST_PAIRED = 5  # with more groups, each is tested against the first only
 
 
 def results(groups: Sequence[Group]) -> Table:
-    heading = ["run", "seeds", "test accuracy", "95% interval", "parameters", "FLOPs", "time"]
+    score = "test score" if any(group.values("test_bleu") for group in groups) else "test accuracy"
+    heading = ["run", "seeds", score, "95% interval", "parameters", "FLOPs", "time"]
     return [[*heading, "examples/s"], *map(_result, groups)]
 
 
