@@ -6,6 +6,7 @@ python -m benchmarks.loader_speed [--torch-python=PATH] [--grain] [--out=FILE.js
 import argparse
 import contextlib
 import functools
+import importlib.util
 import statistics
 import sys
 import tempfile
@@ -50,9 +51,11 @@ def peak_megabytes(folder: Path, originals: list[str], files: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--torch-python", default=sys.executable, help="it needs torchvision")
-    parser.add_argument("--grain", action="store_true", help="also time grain, if it is installed")
+    parser.add_argument("--grain", action="store_true", help="also time grain (pip install grain)")
     parser.add_argument("--out", help="a JSON file for the results")
     options, results, paths = parser.parse_args(), {}, {}
+    if options.grain and not importlib.util.find_spec("grain"):
+        parser.error("--grain needs the grain package. Run `pip install grain`, or drop the flag.")
     pythons = {"ours": sys.executable, "pytorch": options.torch_python}
     pythons |= {"grain": sys.executable} if options.grain else {}
     with tempfile.TemporaryDirectory() as folder:
