@@ -38,10 +38,11 @@ def check(smoke: bool) -> dict[str, Any]:
     import numpy as np
     import optax
 
-    from vit_jax import fast, parallel
+    from vit_jax import fast
     from vit_jax.config.models import MODELS
     from vit_jax.models.kernels import Kernels
     from vit_jax.models.network import Network
+    from vit_jax.system import parallel
 
     def outcome(network: Network, variables: Any, images: Any) -> tuple[Any, Any]:
         def loss(params: Any) -> tuple[Any, Any]:
@@ -160,7 +161,7 @@ def main(argv: list[str] | None = None) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     if not options.smoke:
-        from vit_jax import parallel
+        from vit_jax.system import parallel
 
         if parallel.platform(parallel.make_mesh()) != "gpu":
             raise SystemExit("JAX sees no GPU. Install the `cuda` extra, or pass --smoke.")

@@ -1,6 +1,6 @@
 """Our real training path, a few steps at a time."""
 
-from vit_jax import allocator
+from vit_jax.system import allocator
 
 if __name__ == "__main__":
     allocator.restart_with_huge_pages()  # as `vit-jax` does, before JAX is imported
@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import workers
-from vit_jax import parallel
-from vit_jax.commands.train import open_problem
+from vit_jax.cli.train import open_problem
 from vit_jax.config.loading import freeze
 from vit_jax.data import catalog
 from vit_jax.data.source import ArraySource, Dataset
 from vit_jax.storage.run import Run
+from vit_jax.system import parallel
 from vit_jax.training.loop import Loop, Notes
 from vit_jax.training.trainer import Trainer
 

@@ -13,8 +13,8 @@ BATCH, SIDE, SMALLEST = 32, 224, 0.08
 
 
 def ours(folder: str) -> Iterator[Any]:
-    from vit_jax import parallel
     from vit_jax.data.loader import ImageLoader, Order
+    from vit_jax.system import parallel
 
     source, preprocessing = _our_parts(folder)
     loader = ImageLoader(source, preprocessing, parallel.make_mesh())

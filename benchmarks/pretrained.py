@@ -5,7 +5,7 @@ python -m benchmarks.pretrained [--torch-python=PATH] [--only agreement speed] [
 The other Python needs torch, torchvision, transformers and timm.
 """
 
-from vit_jax import allocator
+from vit_jax.system import allocator
 
 if __name__ == "__main__":
     allocator.restart_with_huge_pages()  # as `vit-jax` does, before JAX is imported

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from benchmarks import cli_runs, workers
-from vit_jax.commands.train import open_problem
+from vit_jax.cli.train import open_problem
 from vit_jax.storage.metrics import read_rows
 from vit_jax.storage.run import Run
 from vit_jax.training.trainer import Trainer

@@ -9,14 +9,14 @@ from jax.sharding import AxisType, Mesh
 from PIL import Image
 
 from tests import tiny
-from vit_jax.commands.train import open_problem
+from vit_jax.cli.train import open_problem
 from vit_jax.config.loading import freeze
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import Splits
 from vit_jax.models.kernels import Kernels
 from vit_jax.models.network import Network
-from vit_jax.parallel import AXIS, make_mesh
 from vit_jax.storage.card import ModelCard
+from vit_jax.system.parallel import AXIS, make_mesh
 from vit_jax.training.images import ImageProblem
 from vit_jax.training.trainer import Trainer
 

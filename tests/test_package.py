@@ -39,7 +39,7 @@ def test_commands_turn_on_the_cache_and_one_device_a_core(tmp_path):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_NUM", "JAX_COMPILATION"))}
     code = """
 import jax
-from vit_jax import parallel, runtime
+from vit_jax.system import parallel, runtime
 runtime.cores = lambda: 6
 print(parallel.make_mesh().size, jax.config.jax_compilation_cache_dir)
 """

@@ -8,13 +8,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vit_jax.classifier import Classifier, load
-    from vit_jax.commands.compare import compare
-    from vit_jax.commands.evaluate import evaluate
-    from vit_jax.commands.export import export
-    from vit_jax.commands.train import train
+    from vit_jax.api.classifier import Classifier, load
+    from vit_jax.cli.compare import compare
+    from vit_jax.cli.evaluate import evaluate
+    from vit_jax.cli.export import export
+    from vit_jax.cli.train import train
     from vit_jax.config.loading import default_config, load_config
-    from vit_jax.errors import Interrupted, UserError
+    from vit_jax.system.errors import Interrupted, UserError
 
 __all__ = [
     "Classifier",
@@ -30,16 +30,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classifier": "classifier",
-    "Interrupted": "errors",
-    "UserError": "errors",
-    "compare": "commands.compare",
+    "Classifier": "api.classifier",
+    "Interrupted": "system.errors",
+    "UserError": "system.errors",
+    "compare": "cli.compare",
     "default_config": "config.loading",
-    "evaluate": "commands.evaluate",
-    "export": "commands.export",
-    "load": "classifier",
+    "evaluate": "cli.evaluate",
+    "export": "cli.export",
+    "load": "api.classifier",
     "load_config": "config.loading",
-    "train": "commands.train",
+    "train": "cli.train",
 }
 
 

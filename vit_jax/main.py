@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from vit_jax import allocator, flags, runtime
-from vit_jax.errors import Interrupted, UserError, suggestion
+from vit_jax.cli import flags
+from vit_jax.system import allocator, runtime
+from vit_jax.system.errors import Interrupted, UserError, suggestion
 
 UNFINISHED = 75  # EX_TEMPFAIL: a scheduler should run the same command again
 
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runtime.log_to_stderr()
     try:
         name, options = _parse(list(sys.argv[1:] if argv is None else argv))
-        module = importlib.import_module(f"vit_jax.commands.{name.replace('-', '_')}")
+        module = importlib.import_module(f"vit_jax.cli.{name.replace('-', '_')}")
         return module.command(**options) or 0
     except Interrupted as stop:
         print(f"{stop} Run the same command to resume.", file=sys.stderr)

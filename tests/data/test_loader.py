@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_identical
-from vit_jax import parallel
 from vit_jax.data.loader import ImageLoader, Order
 from vit_jax.data.preprocessing import Preprocessing, RandomCrop
 from vit_jax.data.source import ArraySource
+from vit_jax.system import parallel
 
 
 def _loader(count=37):

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.helpers import write_photo
-from vit_jax import UserError, parallel
+from vit_jax import UserError
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.loader import ImageLoader, Order
@@ -20,6 +20,7 @@ from vit_jax.data.own.listing import Entry
 from vit_jax.data.own.photos import Collection, Photo, PhotoSource
 from vit_jax.data.own.table import list_table
 from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.system import parallel
 
 SEEDS = itertools.count()
 

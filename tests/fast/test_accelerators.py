@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from tests.helpers import assert_close, problem_without_data, random_network
-from vit_jax import fast, parallel
+from vit_jax import fast
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.models import ResNetConfig, ViTConfig
 from vit_jax.fast import gpu
 from vit_jax.models.kernels import Kernels
+from vit_jax.system import parallel
 from vit_jax.training.trainer import Trainer
 
 

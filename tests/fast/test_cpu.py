@@ -8,13 +8,14 @@ import pytest
 
 from tests.helpers import assert_close, random_network, tiny_trainer
 from tests.models import numpy_reference as reference
-from vit_jax import fast, parallel
+from vit_jax import fast
 from vit_jax.config.models import ResNetConfig, ViTConfig
 from vit_jax.config.schema import AugmentConfig
 from vit_jax.data.loader import Batch
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.fast.cpu import CpuKernels, LeanCpuKernels
 from vit_jax.models.kernels import Kernels
+from vit_jax.system import parallel
 from vit_jax.training.evaluation import compile_forward
 from vit_jax.training.gradients import make_gradients
 from vit_jax.training.tasks import ImageClassification

@@ -4,9 +4,9 @@ import pytest
 from scipy.special import softmax
 
 from tests.helpers import assert_close, random_network
+from vit_jax.analysis import measures, tensors
 from vit_jax.config.models import ResNetConfig, ViTConfig
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.inside import measures, tensors
 from vit_jax.storage.card import ModelCard
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)

@@ -99,7 +99,7 @@ def test_the_last_few_checkpoints_and_the_best_are_kept(tmp_path):
 
 
 def test_a_remote_workdir_needs_neither_locks_nor_appending(tmp_path, finished_run, monkeypatch):
-    monkeypatch.setattr("vit_jax.files.is_remote", lambda path: True)
+    monkeypatch.setattr("vit_jax.system.files.is_remote", lambda path: True)
     vit_jax.train(tiny_config(), tmp_path)
     assert not (tmp_path / ".lock").exists()
     ours, theirs = ([row["train_loss"] for row in rows(run)] for run in (tmp_path, finished_run))

@@ -16,11 +16,11 @@ from tests.helpers import (
     rows,
     tiny_config,
 )
-from vit_jax import parallel
-from vit_jax.commands.plan import bytes_a_device
+from vit_jax.cli.plan import bytes_a_device
 from vit_jax.config.loading import default_config, freeze
 from vit_jax.fast import Execution
 from vit_jax.models.kernels import Kernels
+from vit_jax.system import parallel
 from vit_jax.training.images import ImageProblem
 from vit_jax.training.trainer import Trainer
 

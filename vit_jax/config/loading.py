@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from vit_jax.config.models import MODELS
 from vit_jax.config.parsing import field_types, from_flag, parse
 from vit_jax.config.schema import Config
-from vit_jax.errors import UserError, suggestion
+from vit_jax.system.errors import UserError, suggestion
 
 
 def default_config(model: str = "vit") -> ConfigDict:

@@ -5,7 +5,7 @@ import math
 from typing import Annotated, Literal
 
 from vit_jax.config.parsing import Count, FieldError, Fraction, Layers, NonNegative, Positive, Rule
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 Activation = Literal["relu", "gelu", "gelu_tanh"]
 

@@ -9,9 +9,9 @@ import math
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NewType, TypeVar
 
-from vit_jax.errors import UserError, suggestion
+from vit_jax.system.errors import UserError, suggestion
 
 T = TypeVar("T")
 
@@ -29,6 +29,7 @@ Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
 Fraction = Annotated[float, Rule(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 Probability = Annotated[float, Rule(lambda x: 0 <= x <= 1, "from 0 to 1")]
+Column = NewType("Column", str)  # a table's heading, or a column's number from 1
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -89,7 +90,7 @@ def from_flag(hint: Any, text: str, path: str) -> Any:
     if kind is bool:
         return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
     try:
-        return text if kind is str else _convert(kind, float(text), path)
+        return text if kind in (str, Column) else _convert(kind, float(text), path)
     except ValueError:
         raise UserError(f"{path} must be {_TYPE_NAMES[kind]}, not {text!r}.") from None
 
@@ -109,7 +110,11 @@ def _convert(hint: Any, value: Any, path: str) -> Any:
         if type(None) in args:
             return None if value is None else _convert(args[0], value, path)
         return parse(_member(args, value, path), value, path)
+    if hint is Column:
+        return str(value) if type(value) is int else _scalar(str, value, path)
     if origin is tuple:
+        if args[0] is Column and isinstance(value, str | int):
+            value = [value]
         if not isinstance(value, tuple | list) or (... not in args and len(value) != len(args)):
             count = "" if ... in args else f" {len(args)}"
             raise UserError(f"{path} must be a list of{count} values, not {value!r}.")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from vit_jax.config.models import ModelConfig, TranslatorConfig, ViTConfig
 from vit_jax.config.parsing import (
+    Column,
     Count,
     FieldError,
     Fraction,
@@ -60,6 +61,13 @@ class Config:
     test_split: str | None = None
     val_fraction: Fraction = 0.1
     image_size: Count | None = None  # None: the dataset's own
+
+    path_column: Column | None = None  # None: found by its heading or its content
+    label_columns: tuple[Column, ...] | None = None
+    split_column: Column | None = None
+    group_column: Column | None = None  # rows of one group stay in one split
+    leaf_classes: bool = False  # the classes are the innermost folders, not the outermost
+    intensity_range: tuple[float, float] | None = None  # black and white in scientific images
 
     model: ModelConfig | TranslatorConfig = dataclasses.field(default_factory=ViTConfig)
     pretrained: str | None = None  # a model to start from; it brings its own architecture

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.config.loading import freeze
 from vit_jax.config.schema import Config
-from vit_jax.errors import UserError, suggestion
+from vit_jax.system.errors import UserError, suggestion
 
 _FIELDS = ("variants", "seeds", "questions")
 

@@ -9,7 +9,7 @@ from vit_jax.data import cifar, mnist
 from vit_jax.data.own.photos import PhotoSource, open_photos
 from vit_jax.data.source import Dataset, Source, Splits, Subset, checksum
 from vit_jax.data.tfds import open_tfds
-from vit_jax.errors import UserError, suggestion
+from vit_jax.system.errors import UserError, suggestion
 
 _TEST_FRACTION = 0.1  # of a dataset that has no test split
 BUILT_IN: dict[str, cifar.Cifar | mnist.Mnist] = {

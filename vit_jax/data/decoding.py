@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from vit_jax.data.source import Picture
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 MAX_PIXELS = 120_000_000
 BACKGROUND = "white"  # shows through transparent pixels

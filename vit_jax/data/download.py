@@ -12,8 +12,8 @@ from typing import IO
 
 from etils import epath
 
-from vit_jax import files, runtime, terminal
-from vit_jax.errors import DataUnavailable
+from vit_jax.system import files, runtime, terminal
+from vit_jax.system.errors import DataUnavailable
 
 CONNECT_SECONDS = 6.0
 STALL_SECONDS = 30.0

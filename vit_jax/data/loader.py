@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from vit_jax import parallel
 from vit_jax.data.preprocessing import Preprocessing, RandomCrop
 from vit_jax.data.source import Source
+from vit_jax.system import parallel
 
 RESIDENT_BYTES = 2**30  # a training set up to this size stays on each accelerator
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from vit_jax.data.download import Remote, data_dir, fetch
 from vit_jax.data.source import ArraySource, Dataset, sliced
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 _MAX_BYTES = 2**30
 _PREFIXES = {"train": "train", "test": "t10k"}

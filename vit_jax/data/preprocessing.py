@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 from PIL import Image
 
-from vit_jax import runtime
 from vit_jax.config.parsing import FieldError, Positive, Rule
 from vit_jax.data.decoding import decode
 from vit_jax.data.source import Dataset, Picture, Pictures, Source
-from vit_jax.errors import UserError
+from vit_jax.system import runtime
+from vit_jax.system.errors import UserError
 
 Side = Annotated[int, Rule(lambda x: 0 < x <= 4096, "from 1 to 4096")]
 Box = tuple[float, float, float, float]

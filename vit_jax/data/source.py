@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from vit_jax.errors import UserError, suggestion
+from vit_jax.system.errors import UserError, suggestion
 
 Picture = np.ndarray | Image.Image | bytes | str | os.PathLike[str]
 Pictures = Sequence[Picture] | np.ndarray

@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax.data.download import data_dir
 from vit_jax.data.source import Dataset, Pictures, checksum
-from vit_jax.errors import DataUnavailable, UserError
+from vit_jax.system.errors import DataUnavailable, UserError
 
 
 @dataclasses.dataclass(frozen=True)

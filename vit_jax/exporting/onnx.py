@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend import core
 
 from vit_jax import exporting
-from vit_jax.errors import UserError
 from vit_jax.models.kernels import Kernels
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
+from vit_jax.system.errors import UserError
 
 try:
     import onnx

@@ -5,10 +5,11 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vit_jax import exporting, files
+from vit_jax import exporting
 from vit_jax.models.kernels import Kernels
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
+from vit_jax.system import files
 
 
 def write(path: Path, card: ModelCard, variables: Tree) -> None:

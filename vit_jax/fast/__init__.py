@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from vit_jax import parallel, runtime
 from vit_jax.config.models import ModelConfig, ViTConfig
 from vit_jax.fast.chunks import part_count
 from vit_jax.fast.cpu import CpuKernels, LeanCpuKernels
 from vit_jax.fast.gpu import CudnnKernels, has_cudnn_attention
 from vit_jax.models.kernels import Kernels
+from vit_jax.system import parallel, runtime
 
 _CACHED_FLOATS = 110_000  # one activation of a micro-batch, so that a layer stays in cache
 

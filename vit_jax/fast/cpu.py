@@ -17,7 +17,7 @@ from jaxtyping import Array
 from vit_jax.fast import winograd
 from vit_jax.fast.chunks import chunked
 from vit_jax.models.kernels import FeatureMap, Kernels, affine
-from vit_jax.parallel import AXIS
+from vit_jax.system.parallel import AXIS
 
 _COSTLY = "costly"
 

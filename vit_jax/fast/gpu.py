@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from vit_jax import parallel
 from vit_jax.models.kernels import Heads, Kernels, Mask
+from vit_jax.system import parallel
 
 log = logging.getLogger(__name__)
 

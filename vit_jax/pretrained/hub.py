@@ -4,8 +4,8 @@ import contextlib
 import functools
 from pathlib import Path
 
-from vit_jax import files
-from vit_jax.errors import UserError
+from vit_jax.system import files
+from vit_jax.system.errors import UserError
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 

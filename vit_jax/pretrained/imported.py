@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from vit_jax.config.models import ViTConfig
-from vit_jax.errors import UserError, listed
 from vit_jax.models.positions import Grid
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree, by_path
+from vit_jax.system.errors import UserError, listed
 
 log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import jax
 
-from vit_jax import files
-from vit_jax.errors import UserError
 from vit_jax.pretrained import hub, npz_format, timm_format, transformers_format
 from vit_jax.pretrained.imported import Imported
 from vit_jax.pretrained.tensors import Transfer, read_npz, read_safetensors
 from vit_jax.storage import export
 from vit_jax.storage.card import for_images
 from vit_jax.storage.run import Run
+from vit_jax.system import files
+from vit_jax.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

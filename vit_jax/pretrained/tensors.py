@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
-from vit_jax.errors import UserError, listed
+from vit_jax.system.errors import UserError, listed
 
 MAX_BYTES = 32 * 2**30  # of one model, unpacked
 Tensors = dict[str, np.ndarray]

@@ -5,11 +5,11 @@ from typing import Any
 from vit_jax.config.models import ModelConfig, ResNetConfig, ViTConfig
 from vit_jax.config.parsing import parse
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.errors import UserError
 from vit_jax.models.positions import Grid
 from vit_jax.pretrained.imported import Imported
 from vit_jax.pretrained.tensors import Transfer
 from vit_jax.storage.card import ModelCard
+from vit_jax.system.errors import UserError
 
 Json = dict[str, Any]
 

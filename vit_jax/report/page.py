@@ -10,10 +10,10 @@ import jinja2
 from etils import epath
 from matplotlib.figure import Figure
 
-from vit_jax import files
 from vit_jax.report import anatomy, charts, drawing, tables
 from vit_jax.report.records import Group
-from vit_jax.terminal import printable
+from vit_jax.system import files
+from vit_jax.system.terminal import printable
 
 Figures = Iterator[tuple[str, Figure | None]]  # with their names
 

@@ -11,11 +11,11 @@ from etils import epath
 
 from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import FREE_FIELDS
-from vit_jax.errors import UserError
 from vit_jax.storage.arrays import Answers, Inside
 from vit_jax.storage.card import Card, read_card
 from vit_jax.storage.metrics import Row, read_rows
 from vit_jax.storage.run import Run
+from vit_jax.system.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)

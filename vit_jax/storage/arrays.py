@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 import numpy as np
 from etils import epath
 
-from vit_jax import files
 from vit_jax.storage.checkpoints import require_version
+from vit_jax.system import files
 
 FORMAT_VERSION = 1
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from vit_jax import files
 from vit_jax.config.models import ModelConfig, TranslatorConfig
 from vit_jax.config.parsing import parse
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import checksum
 from vit_jax.data.text.vocabulary import Vocabulary
-from vit_jax.errors import UserError
 from vit_jax.models.kernels import Kernels
 from vit_jax.models.network import Network
 from vit_jax.models.translator import Translator
 from vit_jax.storage.checkpoints import Damaged, Tree, require_version
+from vit_jax.system import files
+from vit_jax.system.errors import UserError
 
 FORMAT_VERSION = 1
 _PLAIN = Kernels()

@@ -18,9 +18,9 @@ import jax
 import numpy as np
 from etils import epath
 
-from vit_jax import hosts, parallel
 from vit_jax.data.source import checksum
-from vit_jax.errors import UserError
+from vit_jax.system import hosts, parallel
+from vit_jax.system.errors import UserError
 
 FORMAT_VERSION = 1
 Tree = Any

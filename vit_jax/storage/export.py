@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from etils import epath
 
-from vit_jax import files
 from vit_jax.data.source import checksum
 from vit_jax.storage.card import ModelCard, for_images, read_card
 from vit_jax.storage.checkpoints import Damaged, Tree, by_path, require_version
+from vit_jax.system import files
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights.safetensors"

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from vit_jax import runtime
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
+from vit_jax.system import runtime
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from vit_jax import files
+from vit_jax.system import files
 
 Row = dict[str, Any]
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import filelock
 
-from vit_jax import files, hosts
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
-from vit_jax.errors import UserError
 from vit_jax.storage.card import Card, read_card
 from vit_jax.storage.checkpoints import Checkpoints, Damaged, Tree, require_version
+from vit_jax.system import files, hosts
+from vit_jax.system.errors import UserError
 
 FORMAT_VERSION = 1
 _OWN_FILES = (

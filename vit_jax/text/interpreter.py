@@ -11,13 +11,13 @@ import jax
 import numpy as np
 import optax
 
-from vit_jax import runtime
 from vit_jax.data.text.buckets import pair_sizes
 from vit_jax.data.text.vocabulary import END, PAD, padded
-from vit_jax.errors import UserError
 from vit_jax.models.kernels import attention_weights
 from vit_jax.storage.card import TextCard
 from vit_jax.storage.run import Run
+from vit_jax.system import runtime
+from vit_jax.system.errors import UserError
 from vit_jax.text.search import beam_search
 from vit_jax.training.state import Tree
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from vit_jax import fast, parallel
+from vit_jax import fast
 from vit_jax.config.models import TranslatorConfig
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
@@ -21,10 +21,11 @@ from vit_jax.data.source import Splits, Subset
 from vit_jax.data.text.buckets import Buckets, pair_sizes
 from vit_jax.data.text.pairs import all_pairs, open_pairs
 from vit_jax.data.text.vocabulary import Vocabulary
-from vit_jax.errors import UserError
 from vit_jax.models.translator import Translator
 from vit_jax.storage.card import TextCard, read_card
 from vit_jax.storage.run import Run
+from vit_jax.system import parallel
+from vit_jax.system.errors import UserError
 from vit_jax.text.interpreter import Interpreter
 from vit_jax.training.flops import forward_flops
 from vit_jax.training.state import Tree

@@ -8,15 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from vit_jax import fast, parallel
+from vit_jax import fast
 from vit_jax.data.loader import Batch, ImageLoader
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import Source
-from vit_jax.errors import UserError
 from vit_jax.fast import Execution
 from vit_jax.models.network import Network, Output
 from vit_jax.pretrained.sources import open_model
 from vit_jax.storage.card import ModelCard
+from vit_jax.system import parallel
+from vit_jax.system.errors import UserError
 from vit_jax.training.scores import Predictions
 from vit_jax.training.state import Tree
 

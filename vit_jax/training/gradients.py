@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from vit_jax.data.loader import Batch
 from vit_jax.fast import Execution
-from vit_jax.parallel import AXIS
+from vit_jax.system.parallel import AXIS
 from vit_jax.training.state import Tree
 from vit_jax.training.tasks import Task
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from vit_jax import fast, hosts, parallel
+from vit_jax import fast
 from vit_jax.config.models import ViTConfig
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
@@ -21,6 +21,7 @@ from vit_jax.models.initialization import structured_weights
 from vit_jax.pretrained.sources import open_model
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel
 from vit_jax.training.answers import answers_of
 from vit_jax.training.evaluation import Forward, Runner, compile_forward, predict_all
 from vit_jax.training.scales import ScalePlan, Size

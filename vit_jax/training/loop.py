@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax import allocator, hosts, parallel
-from vit_jax.errors import Interrupted, UserError
 from vit_jax.storage.metrics import MetricsWriter, Row
 from vit_jax.storage.run import Run
+from vit_jax.system import allocator, hosts, parallel
+from vit_jax.system.errors import Interrupted, UserError
 from vit_jax.training.progress import ProgressBar
 from vit_jax.training.signals import stop_requests
 from vit_jax.training.state import TrainState

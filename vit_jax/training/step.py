@@ -8,9 +8,9 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from vit_jax import parallel
 from vit_jax.data.loader import Batch
 from vit_jax.fast import Execution
+from vit_jax.system import parallel
 from vit_jax.training.gradients import Gradients
 from vit_jax.training.state import TrainState, Tree
 from vit_jax.training.tasks import Task

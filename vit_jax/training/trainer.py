@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import jax
 
-from vit_jax import parallel
 from vit_jax.data.loader import Batch
+from vit_jax.system import parallel
 from vit_jax.training.gradients import make_gradients
 from vit_jax.training.optimizer import make_optimizer
 from vit_jax.training.problem import Problem

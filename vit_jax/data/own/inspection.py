@@ -15,9 +15,9 @@ import numpy as np
 from etils import epath
 from PIL import Image
 
-from vit_jax import files, runtime, terminal
 from vit_jax.data.decoding import Unreadable, decode
 from vit_jax.data.preprocessing import decoders
+from vit_jax.system import files, runtime, terminal
 
 _CACHE_VERSION = 1
 

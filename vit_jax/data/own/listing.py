@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 _UNSUPPORTED = (".heic", ".heif", ".avif")  # listed, so that they are reported and not overlooked

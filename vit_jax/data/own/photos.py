@@ -15,7 +15,7 @@ from vit_jax.data.own.inspection import Finding, inspect_all
 from vit_jax.data.own.listing import Entry, list_folders, natural_order
 from vit_jax.data.own.table import list_table
 from vit_jax.data.source import Dataset, checksum, sliced
-from vit_jax.errors import UserError, listed
+from vit_jax.system.errors import UserError, listed
 
 IMBALANCE = 5  # the ratio of the largest class to the smallest that earns a warning
 

@@ -8,7 +8,7 @@ import unicodedata
 from pathlib import Path
 
 from vit_jax.data.own.listing import SPLIT_NAMES, Entry, class_name, is_image_name
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 MAX_BYTES = 2**30
 _HEADINGS = {

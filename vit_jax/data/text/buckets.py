@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vit_jax import parallel
 from vit_jax.data.loader import Batch, Order
 from vit_jax.data.text.vocabulary import PAD, padded
+from vit_jax.system import parallel
 
 SHAPES = 6  # each costs a compilation, and each saves less padding than the one before
 

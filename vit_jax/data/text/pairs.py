@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax.data.source import Dataset, Source, checksum, sliced
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 MAX_BYTES = 2**31  # of one file, unpacked
 _SPLITS = {"train": "train", "validation": "val|valid|validation|dev", "test": "test.*"}

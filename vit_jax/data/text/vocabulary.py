@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
 
 PAD, UNKNOWN, START, END = range(4)
 

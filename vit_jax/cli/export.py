@@ -9,12 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from vit_jax import files, runtime
-from vit_jax.errors import UserError, suggestion
 from vit_jax.pretrained.sources import open_model
 from vit_jax.storage import export as stored
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.checkpoints import Tree
+from vit_jax.system import files, runtime
+from vit_jax.system.errors import UserError, suggestion
 from vit_jax.training.evaluation import Runner
 
 _TOLERANCE = 1e-3  # of the largest logit

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import hosts, parallel, terminal
-from vit_jax.commands import summary
+from vit_jax.cli import summary
 from vit_jax.config.schema import Config
 from vit_jax.data.source import Source
-from vit_jax.errors import UserError
 from vit_jax.storage.features import FeatureCache
 from vit_jax.storage.metrics import MetricsWriter
 from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel, terminal
+from vit_jax.system.errors import UserError
 from vit_jax.training import probe
 from vit_jax.training.answers import answers_of
 from vit_jax.training.evaluation import BATCH, Runner

@@ -13,8 +13,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from vit_jax import hosts, parallel, runtime
-from vit_jax.commands import summary
+from vit_jax.cli import summary
 from vit_jax.config.loading import freeze, load_config, split_spec
 from vit_jax.config.models import TranslatorConfig
 from vit_jax.config.parsing import flatten
@@ -22,6 +21,7 @@ from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.data import catalog
 from vit_jax.pretrained import sources
 from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel, runtime
 from vit_jax.text.problem import TranslationProblem
 from vit_jax.training.images import ImageProblem
 from vit_jax.training.loop import Loop, Notes, resume
@@ -71,7 +71,7 @@ def run_training(
         run.require_config(config)  # before any download
     with runtime.explaining_memory_errors():
         if config.finetune.probe:
-            from vit_jax.commands.probe import run_probe  # SciPy's optimizers are slow to import
+            from vit_jax.cli.probe import run_probe  # SciPy's optimizers are slow to import
 
             result = run_probe(config, run, began)
         else:

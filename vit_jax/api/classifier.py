@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from PIL import Image
 
+from vit_jax.analysis import tensors
 from vit_jax.data.source import Picture, Pictures
-from vit_jax.errors import UserError
-from vit_jax.inside import tensors
+from vit_jax.system.errors import UserError
 from vit_jax.training.evaluation import BATCH, Runner
 from vit_jax.training.state import Tree
 

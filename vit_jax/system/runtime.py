@@ -10,8 +10,8 @@ from pathlib import Path
 
 import platformdirs
 
-from vit_jax import allocator
-from vit_jax.errors import UserError
+from vit_jax.system import allocator
+from vit_jax.system.errors import UserError
 
 _MAX_CPU_DEVICES = 8  # each device holds a copy of the state and repeats the optimizer's work
 

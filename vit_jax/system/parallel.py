@@ -8,8 +8,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from vit_jax import runtime
-from vit_jax.errors import UserError
+from vit_jax.system import runtime
+from vit_jax.system.errors import UserError
 
 AXIS = "data"
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from vit_jax.analysis import tensors
 from vit_jax.config.models import ViTConfig
 from vit_jax.data.source import Source
-from vit_jax.inside import tensors
 from vit_jax.models import positions
 from vit_jax.models.initialization import patches_of
 from vit_jax.storage.arrays import Inside

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import runtime, terminal
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.source import Dataset, Source, labels_of
 from vit_jax.data.text.pairs import all_pairs, open_pairs
-from vit_jax.errors import UserError, listed
 from vit_jax.storage.run import Run
+from vit_jax.system import runtime, terminal
+from vit_jax.system.errors import UserError, listed
 from vit_jax.text.interpreter import Interpreter
 from vit_jax.training.evaluation import Runner
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax import terminal
 from vit_jax.data.decoding import Unreadable
 from vit_jax.data.own.listing import expand
 from vit_jax.data.preprocessing import decoders
+from vit_jax.system import terminal
 from vit_jax.training.evaluation import BATCH, Runner
 
 Row = dict[str, Any]

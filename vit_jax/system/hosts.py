@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from vit_jax import runtime
-from vit_jax.errors import Interrupted, UserError
+from vit_jax.system import runtime
+from vit_jax.system.errors import Interrupted, UserError
 
 _HEARTBEAT_SECONDS = 30  # after which a silent host counts as dead, and the others exit
 _MESSAGE_BYTES = 4096

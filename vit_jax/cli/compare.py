@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from vit_jax import files, runtime, terminal
-from vit_jax.errors import UserError
 from vit_jax.report import page, records, tables
+from vit_jax.system import files, runtime, terminal
+from vit_jax.system.errors import UserError
 
 StrPath = str | os.PathLike[str]
 

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from vit_jax import parallel, terminal
-from vit_jax.commands import summary
-from vit_jax.commands.train import open_problem
+from vit_jax.cli import summary
+from vit_jax.cli.train import open_problem
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import Config
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import ArraySource, Splits
-from vit_jax.errors import DataUnavailable, UserError
 from vit_jax.storage.card import ModelCard
+from vit_jax.system import parallel, terminal
+from vit_jax.system.errors import DataUnavailable, UserError
 from vit_jax.training.images import ImageProblem
 from vit_jax.training.problem import Problem
 from vit_jax.training.trainer import Trainer

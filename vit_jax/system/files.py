@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from typing import IO, Any
 
 from etils import epath
 
-from vit_jax.errors import UserError
+from vit_jax.system.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def resolve(path: str | os.PathLike[str]) -> epath.Path:
@@ -44,6 +47,16 @@ def append(path: epath.Path, content: bytes) -> None:
         return
     with path.open("ab") as file:
         file.write(content)
+
+
+def decode_text(content: bytes, origin: object) -> str:
+    """Decodes UTF-8, UTF-16 with a byte order mark, or else what Excel writes on Windows."""
+    from bs4 import UnicodeDammit
+
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
+    if not (decoded.original_encoding or "utf").startswith("utf"):
+        log.warning(f"{origin} is not UTF-8, so it was read as {decoded.original_encoding}.")
+    return decoded.unicode_markup or ""
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -9,16 +9,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import softmax
 
-from vit_jax import files, terminal
+from vit_jax.analysis import tensors
 from vit_jax.config.models import ViTConfig
 from vit_jax.data.decoding import Unreadable
 from vit_jax.data.own.listing import expand
-from vit_jax.errors import UserError
-from vit_jax.inside import tensors
 from vit_jax.report import drawing, overlays
 from vit_jax.report.page import unique_stem
 from vit_jax.storage.card import ModelCard
 from vit_jax.storage.run import Run
+from vit_jax.system import files, terminal
+from vit_jax.system.errors import UserError
 from vit_jax.text.interpreter import Interpreter
 from vit_jax.training.evaluation import Runner
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 import jax
 
-from vit_jax import files, runtime
-from vit_jax.commands.compare import described
-from vit_jax.commands.train import default_workdir, located, run_training
+from vit_jax.cli.compare import described
+from vit_jax.cli.train import default_workdir, located, run_training
 from vit_jax.config.loading import load_config
 from vit_jax.config.study import freeze_study
-from vit_jax.errors import UserError
 from vit_jax.report import page, records
 from vit_jax.storage.run import Run
+from vit_jax.system import files, runtime
+from vit_jax.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from vit_jax import hosts, parallel, runtime
+from vit_jax.analysis import measures
 from vit_jax.data.source import Source
-from vit_jax.errors import UserError
-from vit_jax.inside import measures
 from vit_jax.storage.card import Card, ModelCard
 from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel, runtime
+from vit_jax.system.errors import UserError
 from vit_jax.training.problem import Problem
 from vit_jax.training.progress import duration
 

@@ -3,12 +3,12 @@
 import collections
 from pathlib import Path
 
-from vit_jax import terminal
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.own.photos import Collection
 from vit_jax.data.source import labels_of
-from vit_jax.errors import UserError
+from vit_jax.system import terminal
+from vit_jax.system.errors import UserError
 
 
 def command(path: str) -> None:

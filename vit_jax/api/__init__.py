@@ -1,0 +1,1 @@
+"""The Python API. Only here are the other parts wired together."""

@@ -1,1 +1,0 @@
-"""One file a command. Only here are the other parts wired together."""

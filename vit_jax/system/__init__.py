@@ -1,0 +1,1 @@
+"""The machine around a run: devices, hosts, memory, files and the terminal."""
