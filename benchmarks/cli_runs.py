@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ def seconds_to_first_step(config: str, flags: Sequence[str], cache: str) -> floa
                 time.sleep(0.02)
             run.kill()
             return time.perf_counter() - start
+
+
+def as_flags(fields: Mapping[str, Any]) -> list[str]:
+    return [f"--config.{name}={value}" for name, value in fields.items()]
 
 
 def command(config: str, flags: Sequence[str], workdir: str) -> list[str]:

@@ -8,7 +8,6 @@ cifar  wall time to 90% and to 94% on CIFAR-10
 --smoke runs all three at a tiny size, on any device; its figures mean nothing.
 """
 
-import argparse
 import dataclasses
 import functools
 import importlib.util
@@ -38,20 +37,19 @@ def check(smoke: bool) -> dict[str, Any]:
     import numpy as np
     import optax
 
-    from vit_jax import fast
-    from vit_jax.config.models import MODELS
-    from vit_jax.models.kernels import Kernels
-    from vit_jax.models.network import Network
+    from vit_jax.config.models import named_model
+    from vit_jax.data.preprocessing import Preprocessing
+    from vit_jax.fast.execution import Execution, choose
+    from vit_jax.models.card import ImageCard
     from vit_jax.system import parallel
 
-    def outcome(network: Network, variables: Any, images: Any) -> tuple[Any, Any]:
+    def outcome(execution: Execution, network: Any, variables: Any, images: Any) -> tuple[Any, Any]:
         def loss(params: Any) -> tuple[Any, Any]:
-            seeds = np.zeros(len(images), np.uint32)
-            output, _ = network.apply({**variables, "params": params}, images, seeds, mutable=True)
-            labels = np.arange(len(images)) % 10
-            return optax.losses.softmax_cross_entropy_with_integer_labels(
-                output.logits, labels
-            ).mean(), output.logits
+            seeds, labels = np.zeros(len(images), np.uint32), np.arange(len(images)) % 10
+            logits, _ = execution.train(
+                network, variables | {"params": params}, images, seeds=seeds
+            )
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
 
         return jax.grad(loss, has_aux=True)(variables["params"])
 
@@ -60,23 +58,22 @@ def check(smoke: bool) -> dict[str, Any]:
 
     results, mesh, random = {}, parallel.make_mesh(), np.random.default_rng(0)
     for name, depth, side in (("ViT-S/16", 2, 224), ("ResNet-20", 8, 32)):
-        model, size = dataclasses.replace(MODELS[name], depth=depth), (32 if smoke else side,) * 2
-        images = random.standard_normal((16, *size, 3), np.float32)
-        kernels = fast.choose(mesh, model, size, "bfloat16").kernels
-        plain, quick = Network(model, 10, size, Kernels()), Network(model, 10, size, kernels)
-        variables = jax.jit(plain.init)(jax.random.key(0), images)
+        model, side = dataclasses.replace(named_model(name), depth=depth), 32 if smoke else side
+        card = ImageCard(model, tuple("0123456789"), Preprocessing(side, side, (0,) * 3, (1,) * 3))
+        images = random.standard_normal((16, side, side, 3), np.float32)
+        variables, quick = (
+            jax.jit(card.initialize)(jax.random.key(0)),
+            choose(card, mesh, "bfloat16"),
+        )
         head = variables["params"]["head"]
         head["kernel"] = 0.05 * random.standard_normal(head["kernel"].shape, np.float32)
         with jax.default_matmul_precision("highest"):
-            exact = jax.jit(functools.partial(outcome, plain))(variables, images)
-        gradients, logits = map(
-            error, jax.jit(functools.partial(outcome, quick))(variables, images), exact
-        )
-        results[name] = {
-            "kernels": type(kernels).__name__,
-            "logits": logits,
-            "gradients": gradients,
-        }
+            exact = jax.jit(functools.partial(outcome, Execution(), card.network))(
+                variables, images
+            )
+        ours = jax.jit(functools.partial(outcome, quick, card.network))(variables, images)
+        gradients, logits = map(error, ours, exact)
+        results[name] = {"cudnn": quick.cudnn, "logits": logits, "gradients": gradients}
         print(f"{name} cut to depth {depth}, relative errors: {results[name]}", flush=True)
         # bfloat16 has 8 bits, and its rounding also flips ReLUs, which moves gradients further.
         if not (logits < 0.03 and gradients < 0.3):
@@ -151,12 +148,8 @@ def cifar(smoke: bool) -> dict[str, Any]:
 
 def main(argv: list[str] | None = None) -> None:
     parts = {"check": check, "timm": beside_timm, "cifar": cifar}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = workers.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--smoke", action="store_true")
-    parser.add_argument("--out", help="a JSON file for the results")
     options, results = parser.parse_args(argv), {}
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")

@@ -3,7 +3,6 @@
 python -m benchmarks.loader_speed [--torch-python=PATH] [--grain] [--out=FILE.json]
 """
 
-import argparse
 import contextlib
 import functools
 import importlib.util
@@ -48,23 +47,27 @@ def peak_megabytes(folder: Path, originals: list[str], files: int) -> float:
         return worker.ask("peak")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(argv: list[str] | None = None) -> None:
+    parser = workers.parser(__doc__)
     parser.add_argument("--torch-python", default=sys.executable, help="it needs torchvision")
     parser.add_argument("--grain", action="store_true", help="also time grain (pip install grain)")
-    parser.add_argument("--out", help="a JSON file for the results")
-    options, results, paths = parser.parse_args(), {}, {}
+    options, results, paths = parser.parse_args(argv), {}, {}
     if options.grain and not importlib.util.find_spec("grain"):
         parser.error("--grain needs the grain package. Run `pip install grain`, or drop the flag.")
-    pythons = {"ours": sys.executable, "pytorch": options.torch_python}
+    pythons = {"ours": sys.executable} | (
+        {} if options.smoke else {"pytorch": options.torch_python}
+    )
     pythons |= {"grain": sys.executable} if options.grain else {}
     with tempfile.TemporaryDirectory() as folder:
-        for kind, (size, files, batches) in KINDS.items():
-            paths[kind] = photos.write_jpegs(Path(folder, kind), files, size, 6)
+        for kind, (size, files, batches) in (
+            {"web photos": ((64, 48), 4, 1)} if options.smoke else KINDS
+        ).items():
+            paths[kind] = photos.write_jpegs(Path(folder, kind), files, size, 6, options.smoke)
             print(f"{kind}, {size[0]}x{size[1]}:")
             results[kind] = race(Path(folder, kind), batches, pythons)
         results["peak_megabytes"] = {
-            n: peak_megabytes(Path(folder, str(n)), paths["web photos"], n) for n in (1000, 20_000)
+            n: peak_megabytes(Path(folder, str(n)), paths["web photos"], n)
+            for n in ((4,) if options.smoke else (1000, 20_000))
         }
     print(f"Peak MB by the number of files: {results['peak_megabytes']}")
     workers.save(options.out, results)

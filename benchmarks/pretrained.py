@@ -10,7 +10,6 @@ from vit_jax.system import allocator
 if __name__ == "__main__":
     allocator.restart_with_huge_pages()  # as `vit-jax` does, before JAX is imported
 
-import argparse
 import functools
 import statistics
 import sys
@@ -25,8 +24,9 @@ from scipy.special import softmax
 import vit_jax
 from benchmarks import photos, workers
 from benchmarks.workers import Worker
+from vit_jax.api.models import Model
 from vit_jax.pretrained import hub
-from vit_jax.training.evaluation import Runner
+from vit_jax.system import runtime
 
 MODELS = (
     "facebook/dinov2-small",
@@ -39,24 +39,25 @@ MODELS = (
 SIZES = ((500, 375), (333, 517), (97, 64), (2048, 1536))
 
 
-def agreement(folder: Path, python: str) -> dict[str, Any]:
+def agreement(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
     paths = [
         path
         for n, size in enumerate(SIZES)
-        for path in photos.write_jpegs(folder / str(n), n + 1, size, 1)[-1:]
+        for path in photos.write_jpegs(folder / str(n), n + 1, size, 1, smoke)[-1:]
     ]
     results = {}
-    for name in MODELS:
-        runner = Runner.open(f"hf:{name}")
+    for name, home in _folders(MODELS, smoke).items():
+        model = Model.open(home)
+        runner = model.task.runner
         pixels = runner.card.preprocessing.fit_all(paths)
         np.save(folder / "pixels.npy", pixels)
-        with Worker("source_worker", str(hub.download(name)), python) as source:
+        with Worker("source_worker", home, python) as source:
             from_pixels = source.ask("from_pixels", str(folder / "pixels.npy"))
             from_files = source.ask("from_files", paths)
-        logits, features = runner.outputs(pixels)
+        logits, features = runner.outputs(model.variables, pixels)
         if runner.card.class_names:
-            odds = softmax(logits, axis=1) - softmax(from_files, axis=1)
-            gaps = {"logits": logits - from_pixels, "probabilities from files": odds}
+            gap = softmax(logits, axis=1) - softmax(from_files, axis=1)
+            gaps = {"logits": logits - from_pixels, "probabilities from files": gap}
         else:
             gaps = {"features": features - from_pixels}
         results[name] = {kind: float(np.abs(gap).max()) for kind, gap in gaps.items()}
@@ -64,16 +65,17 @@ def agreement(folder: Path, python: str) -> dict[str, Any]:
     return results
 
 
-def speed(folder: Path, python: str) -> dict[str, Any]:
+def speed(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
     """From files to features. PyTorch gets the better of two batch sizes."""
-    model, paths = vit_jax.load(f"hf:{MODELS[0]}"), photos.write_jpegs(folder, 32, SIZES[0], 1)
+    (home,) = _folders(MODELS[:1], smoke).values()
+    model, paths = vit_jax.load(home), photos.write_jpegs(folder, 32, SIZES[0], 1, smoke)
 
     def ours() -> float:
         start = time.perf_counter()
         model.features(paths)
         return len(paths) / (time.perf_counter() - start)
 
-    with Worker("source_worker", str(hub.download(MODELS[0])), python) as source:
+    with Worker("source_worker", home, python) as source:
         rivals = {f"batch {n}": functools.partial(source.ask, "speed", paths, n) for n in (4, 32)}
         workers.interleave({"ours": ours, "torch": rivals["batch 4"]}, 1)
         speeds = workers.interleave({"ours": ours, **rivals}, 5)
@@ -84,15 +86,24 @@ def speed(folder: Path, python: str) -> dict[str, Any]:
     return {"images_per_second": speeds, "ratio": ratio}
 
 
-def main() -> None:
+def _folders(names: tuple[str, ...], smoke: bool) -> dict[str, str]:
+    if smoke:
+        return {"dinov2": str(workers.ROOT / "tests" / "pretrained" / "stored" / "dinov2")}
+    return {name: str(hub.download(name)) for name in names}
+
+
+def main(argv: list[str] | None = None) -> None:
     parts = {"agreement": agreement, "speed": speed}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = workers.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--torch-python", default=sys.executable)
-    parser.add_argument("--out", help="a JSON file for the results")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
+    runtime.configure()
     with tempfile.TemporaryDirectory() as folder:
-        results = {name: parts[name](Path(folder), options.torch_python) for name in options.only}
+        results = {
+            name: parts[name](Path(folder), options.torch_python, options.smoke)
+            for name in options.only
+        }
     workers.save(options.out, results)
 
 

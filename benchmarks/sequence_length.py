@@ -3,7 +3,6 @@
 python -m benchmarks.sequence_length [--out=FILE.json]
 """
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -16,14 +15,14 @@ from vit_jax.config.loading import freeze, load_config
 STEPS_A_TURN = {16: 40, 8: 20, 4: 8, 2: 2, 1: 1}  # by the side of a patch
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", help="a JSON file for the results")
-    options, turns, results = parser.parse_args(), {}, {}
+def main(argv: list[str] | None = None) -> None:
+    parser = workers.parser(__doc__)
+    options, turns, results = parser.parse_args(argv), {}, {}
     with contextlib.ExitStack() as stack:
-        for patch, steps in STEPS_A_TURN.items():
+        for patch, steps in {16: 1}.items() if options.smoke else STEPS_A_TURN.items():
             flags = {"model.patch_size": str(patch), "total_steps": "1000", "batch": "64"}
             flags |= {"eval_every": "0", "checkpoint_every": "0"}
+            flags = workers.SMOKE | flags | {"image_size": "32"} if options.smoke else flags
             config = freeze(load_config("vit_vs_resnet").variants.vit, flags)
             worker = stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))
             results[(32 // patch) ** 2] = worker.ask("describe")

@@ -6,7 +6,6 @@ Each kill is a SIGKILL. A tenth come during start-up. The others follow a new ch
 the run advances, and a third of those then wait for the next save to begin.
 """
 
-import argparse
 import collections
 import random
 import subprocess
@@ -19,10 +18,9 @@ import jax
 import numpy as np
 
 from benchmarks import cli_runs, workers
-from vit_jax.cli.train import open_problem
+from vit_jax.api.training import make_job
 from vit_jax.storage.metrics import read_rows
 from vit_jax.storage.run import Run
-from vit_jax.training.trainer import Trainer
 
 CONFIG = "configs/vit_quickstart.py"
 FIELDS = {  # with every kind of state: Muon's and Adam's, BatchNorm's, a moving average, dropout
@@ -73,20 +71,20 @@ def kill_once(command: list[str], workdir: Path, chance: random.Random) -> str:
 def outcome(workdir: Path) -> tuple[list[np.ndarray], list[tuple]]:
     """Every array of the last state, and the logged losses."""
     run = Run(workdir)
-    shapes = Trainer(open_problem(run.config())).shapes._asdict()
-    state, _ = run.checkpoints.load(run.checkpoints.steps()[-1], shapes)
+    shapes = make_job(run.config()).method.shapes._asdict()
+    state = run.checkpoints.load(run.checkpoints.steps()[-1], shapes).items
     log = [(row["step"], row["train_loss"], row.get("val_loss")) for row in read_rows(run.folder)]
     return jax.tree.leaves(state), log
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(argv: list[str] | None = None) -> None:
+    parser = workers.parser(__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", help="a JSON file for the results")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     steps, chance = 15 * options.kills + 30, random.Random(options.seed)
-    flags = [f"--config.{k}={v}" for k, v in (FIELDS | {"total_steps": steps}).items()]
+    fields = workers.SMOKE | {"checkpoint_every": 5, "report": False} if options.smoke else FIELDS
+    flags = cli_runs.as_flags(fields | {"total_steps": steps})
     with tempfile.TemporaryDirectory() as folder:
         unbroken, broken = Path(folder, "unbroken"), Path(folder, "broken")
         first, second = (cli_runs.command(CONFIG, flags, str(path)) for path in (unbroken, broken))

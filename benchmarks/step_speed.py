@@ -28,12 +28,12 @@ def measure(
     config: str, options: argparse.Namespace, stack: contextlib.ExitStack
 ) -> dict[str, Any]:
     folder, steps = stack.enter_context(tempfile.TemporaryDirectory()), STEPS_A_TURN.get(config, 4)
-    cache = f"{folder}/jax"
+    cache, flags = f"{folder}/jax", workers.SMOKE if options.smoke else {}
     starts = {
-        f"ours {name}": cli_runs.seconds_to_first_step(config, [], cache)
-        for name in ("cold", "cached")
+        f"ours {name}": cli_runs.seconds_to_first_step(config, cli_runs.as_flags(flags), cache)
+        for name in ("cold", "cached")[: 1 if options.smoke else 2]
     }
-    fields = dataclasses.asdict(freeze(load_config(config), {"progress_every": str(steps)}))
+    fields = dataclasses.asdict(freeze(load_config(config), flags | {"progress_every": str(steps)}))
     with Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache) as helper:
         job = helper.ask("for_torch", folder)  # in a process whose memory is not counted
 
@@ -46,11 +46,10 @@ def measure(
         starts[name] = time.perf_counter() - worker.started
         return worker
 
-    start_torch("compiled cold", compiled=True).__exit__()
-    rivals = {
-        "eager": start_torch("eager", False),
-        "compiled": start_torch("compiled cached", True),
-    }
+    rivals = {"eager": start_torch("eager", False)}
+    if not options.smoke:  # torch.compile takes minutes
+        start_torch("compiled cold", compiled=True).__exit__()
+        rivals["compiled"] = start_torch("compiled cached", True)
     ours = stack.enter_context(Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache))
     everyone = {"ours": ours, **rivals}
     turns = {name: functools.partial(one.ask, "speed", steps) for name, one in everyone.items()}
@@ -59,6 +58,7 @@ def measure(
     turns["bare"] = functools.partial(ours.ask, "bare_speed", steps)
     speeds = workers.interleave(turns, options.rounds)
 
+    side = 64 if options.smoke else 2048
     best = max(rivals, key=lambda name: statistics.median(speeds[name]))
     return {
         **ours.ask("describe"),
@@ -69,7 +69,7 @@ def measure(
         "loop_over_bare": workers.ratio(speeds["ours"], speeds["bare"]),
         "peak_megabytes": peaks,
         "first_step_seconds": starts,
-        "matmul_flops": max(one.ask("matmul_rate") for one in (ours, rivals["eager"])),
+        "matmul_flops": max(one.ask("matmul_rate", side) for one in (ours, rivals["eager"])),
     }
 
 
@@ -88,14 +88,13 @@ def report(config: str, result: dict[str, Any]) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = workers.parser(__doc__)
     parser.add_argument("configs", nargs="*", default=list(STEPS_A_TURN))
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--out", help="a JSON file for the results")
     options, results = parser.parse_args(argv), {}
     print(workers.machine())
-    for config in options.configs:
+    for config in options.configs[: 1 if options.smoke else None]:
         with contextlib.ExitStack() as stack:
             results[config] = measure(config, options, stack)
         report(config, results[config])

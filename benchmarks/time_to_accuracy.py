@@ -8,6 +8,7 @@ rise until our validation accuracy reaches PyTorch's; the test scores play no pa
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import os
@@ -30,19 +31,22 @@ USUAL_RECIPE = {
 
 
 def train_torch(options: argparse.Namespace, folder: str) -> dict[str, Any]:
-    config = freeze(load_config(options.config), {"augment.scales": "1"})
+    config = freeze(load_config(options.config), options.flags | {"augment.scales": "1"})
     with Worker("jax_worker", dataclasses.asdict(config)) as helper:
         job = helper.ask("for_torch", folder) | USUAL_RECIPE
         flops_per_image = helper.ask("describe")["flops_per_image"]
     start = functools.partial(Worker, "torch_worker", python=options.torch_python)
-    with start(job | {"compile": False}) as eager, start(job | {"compile": True}) as compiled:
-        modes = {"eager": eager, "compiled": compiled}
+    with contextlib.ExitStack() as stack:
+        modes = {
+            name: stack.enter_context(start(job | {"compile": name == "compiled"}))
+            for name in workers.torch_modes(options.smoke)
+        }
         turns = {name: functools.partial(one.ask, "speed", 5) for name, one in modes.items()}
         speeds = workers.interleave(turns, 5)
         mode = max(modes, key=lambda name: statistics.median(speeds[name]))
         steps = modes[mode].ask("train_for", 60 * options.minutes)
         return {
-            "torch": eager.ask("version"),
+            "torch": modes[mode].ask("version"),
             "mode": mode,
             "steps": steps,
             "wall_seconds": 60 * options.minutes,
@@ -54,24 +58,25 @@ def train_torch(options: argparse.Namespace, folder: str) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = workers.parser(__doc__)
     parser.add_argument("--config", default="configs/vit_cifar.py")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument(
         "--budgets", type=float, nargs="+", default=[5e12, 1e13, 1.5e13, 2e13, 3e13, 5e13]
     )
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has PyTorch")
-    parser.add_argument("--out", help="a JSON file for the results")
     options = parser.parse_args(argv)
+    options.flags = workers.SMOKE if options.smoke else {}
 
     with tempfile.TemporaryDirectory() as folder:
         theirs, ours = train_torch(options, folder), []
         print(f"PyTorch: {theirs}", flush=True)
         for budget in options.budgets:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/jax-{budget}"
-            ours.append(cli_runs.whole_run(options.config, [f"--config.total_flops={budget}"]))
+            flags = cli_runs.as_flags(options.flags | {"total_flops": budget})
+            ours.append(cli_runs.whole_run(options.config, flags))
             workers.save(options.out, {"torch": theirs, "ours": ours})
-            if ours[-1]["val_accuracy"] >= theirs["val_accuracy"]:
+            if options.smoke or ours[-1]["val_accuracy"] >= theirs["val_accuracy"]:
                 break
         else:
             raise SystemExit("No budget reached PyTorch's accuracy. Give larger --budgets.")

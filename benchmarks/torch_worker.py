@@ -67,9 +67,9 @@ class Contender:
         self.model.train()
         return (guesses == labels).sum().item() / len(labels)
 
-    def matmul_rate(self) -> float:
-        matrix = torch.randn(2048, 2048)
-        return workers.best_rate(lambda: matrix @ matrix, 2 * 2048**3)
+    def matmul_rate(self, side: int) -> float:
+        matrix = torch.randn(side, side)
+        return workers.best_rate(lambda: matrix @ matrix, 2 * side**3)
 
     def _step(self) -> torch.Tensor:
         images, labels = next(self.batches)

@@ -5,7 +5,6 @@ python -m benchmarks.translation_speed DATASET [--torch-python=PATH] [--out=FILE
 Both use AdamW here, as PyTorch's usual optimizer.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -19,25 +18,25 @@ from benchmarks.workers import Worker
 from vit_jax.config.loading import freeze, load_config
 
 STEPS_A_TURN = 6
+SMOKE = {"model.width": "8", "model.depth": "1", "model.mlp_dim": "8", "batch": "4"}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(argv: list[str] | None = None) -> None:
+    parser = workers.parser(__doc__)
     parser.add_argument("dataset")
     parser.add_argument("--config", default="configs/transformer_translate.py")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--out", help="a JSON file for the results")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     flags = {"dataset": str(Path(options.dataset).resolve()), "optimizer.name": "adamw"}
     flags |= {"progress_every": str(STEPS_A_TURN), "eval_every": "0", "checkpoint_every": "0"}
-    config = freeze(load_config(options.config), flags)
+    config = freeze(load_config(options.config), flags | (SMOKE if options.smoke else {}))
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         everyone = {"ours": stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))}
         job = everyone["ours"].ask("text_for_torch", folder, STEPS_A_TURN * options.rounds)
-        for name in ("eager", "compiled"):
+        for name in workers.torch_modes(options.smoke):
             spec = job | {"compile": name == "compiled"}
             everyone[name] = stack.enter_context(
                 Worker("torch_translator", spec, options.torch_python)
@@ -48,7 +47,7 @@ def main() -> None:
         }
         speeds = workers.interleave(turns, options.rounds)
     medians = {name: round(statistics.median(values), 1) for name, values in speeds.items()}
-    best = max(("eager", "compiled"), key=medians.__getitem__)
+    best = max(workers.torch_modes(options.smoke), key=medians.__getitem__)
     ratio = workers.ratio(speeds["ours"], speeds[best])
     print(f"Sentences a second: {medians}. Ours / PyTorch {best}: {workers.spread(ratio)}")
     workers.save(

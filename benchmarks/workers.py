@@ -4,6 +4,7 @@ So turns can be interleaved, peak memory is each one's own, and PyTorch may use 
 A request and its reply are one JSON line each. This file imports neither JAX nor PyTorch.
 """
 
+import argparse
 import contextlib
 import json
 import os
@@ -18,6 +19,12 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+SMOKE = {  # turns a ViT's config into one that trains in a second, on data that needs no download
+    **{"dataset": "fashion_mnist_sample", "train_split": "train[:100]", "val_split": "None"},
+    **{"test_split": "test[:37]", "image_size": "28", "batch": "16", "augment.scales": "1"},
+    **{"model.patch_size": "7", "model.width": "16", "model.depth": "1", "model.heads": "2"},
+    **{"model.mlp_dim": "16", "optimizer.name": "adamw", "augment.crop": "2"},
+}
 
 
 class Worker(contextlib.AbstractContextManager):
@@ -43,6 +50,21 @@ class Worker(contextlib.AbstractContextManager):
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
         self._process.wait()
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    """With the flags that every benchmark has."""
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    result.add_argument("--out", help="a JSON file for the results")
+    result.add_argument("--smoke", action="store_true", help="a tiny run; its figures mean nothing")
+    return result
+
+
+def torch_modes(smoke: bool) -> tuple[str, ...]:
+    """torch.compile takes minutes, so a smoke run goes without it."""
+    return ("eager",) if smoke else ("eager", "compiled")
 
 
 def serve(make: Callable[[Any], Any]) -> None:

@@ -26,7 +26,7 @@ import jaxtyping  # noqa: E402
 import pytest  # noqa: E402
 
 jaxtyping.install_import_hook(
-    ["vit_jax.models.kernels", "vit_jax.data.augment"], "beartype.beartype"
+    ["vit_jax.models.transformer", "vit_jax.data.augment"], "beartype.beartype"
 )
 hypothesis.settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=30, database=None

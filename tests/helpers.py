@@ -9,16 +9,16 @@ from jax.sharding import AxisType, Mesh
 from PIL import Image
 
 from tests import tiny
-from vit_jax.cli.train import open_problem
+from vit_jax.api.training import make_job
 from vit_jax.config.loading import freeze
+from vit_jax.config.schema import Config
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.source import Splits
-from vit_jax.models.kernels import Kernels
-from vit_jax.models.network import Network
-from vit_jax.storage.card import ModelCard
-from vit_jax.system.parallel import AXIS, make_mesh
-from vit_jax.training.images import ImageProblem
-from vit_jax.training.trainer import Trainer
+from vit_jax.fast.execution import Execution
+from vit_jax.inference.images import ImageRunner
+from vit_jax.models.card import ImageCard
+from vit_jax.storage.formats import by_path
+from vit_jax.system.parallel import AXIS
+from vit_jax.tasks.classification import Classification
 
 ROOT = Path(__file__).parents[1]
 TINY = ROOT / "tests" / "tiny.py"
@@ -31,19 +31,25 @@ def tiny_config(kind="vit", **fields):
     return config
 
 
-def tiny_trainer(kind="vit", **fields):
-    return Trainer(open_problem(freeze(tiny_config(kind, **fields))))
+def tiny_job(kind="vit", **fields):
+    return make_job(freeze(tiny_config(kind, **fields)))
 
 
 def first_devices(count):
     return Mesh(np.array(jax.devices()[:count]), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-def problem_without_data(config, side, classes=10, examples=50_000, mesh=None):
-    """For what follows from shapes alone."""
-    names, neutral = tuple(map(str, range(classes))), (0.5,) * 3
-    card = ModelCard(config.model, names, Preprocessing(side, side, neutral, neutral))
-    return ImageProblem(config, mesh or make_mesh(), card, Splits(*[range(examples)] * 3))
+def card_for(model, shape=(8, 8, 3), classes=5):
+    mean, std = (0.4, 0.5, 0.6)[: shape[2]], (0.2, 0.3, 0.4)[: shape[2]]
+    return ImageCard(model, tuple(map(str, range(classes))), Preprocessing(*shape[:2], mean, std))
+
+
+def task_for(card, config=None, mesh=None, plain=False, train=None):
+    config = config or Config()
+    runner = ImageRunner(card, mesh, config.dtype, config.remat)
+    if plain:
+        runner.execution = Execution()
+    return Classification(runner, config, train)
 
 
 def start(*words, **options):
@@ -61,10 +67,9 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def random_network(config, shape=(8, 8, 3), classes=5, batch=4, kernels=None):
+def random_network(config, shape=(8, 8, 3), classes=5, batch=4):
     """A network, random variables for it, and images."""
-    random = np.random.default_rng(0)
-    network = Network(config, classes, shape[:2], kernels or Kernels())
+    random, network = np.random.default_rng(0), card_for(config, shape, classes).network
     images = random.standard_normal((batch, *shape), np.float32)
     return network, random_variables(network, images, random=random), images
 
@@ -74,22 +79,29 @@ def random_variables(network, *inputs, random=None):
     random = random or np.random.default_rng(0)
 
     def draw(path, leaf):
-        if path[-1].key in ("scale", "variance"):
+        if path[-1].key in ("scale", "var", "variance"):
             return random.uniform(0.5, 1.5, leaf.shape).astype(np.float32)
         inputs = leaf.size / leaf.shape[-1] if path[-1].key in ("kernel", "filters") else 10
         return (random.standard_normal(leaf.shape) / np.sqrt(inputs)).astype(np.float32)
 
-    return jax.tree.map_with_path(draw, jax.eval_shape(network.init, jax.random.key(0), *inputs))
+    shapes = jax.eval_shape(lambda *x: network.init(jax.random.key(0), *x, train=False), *inputs)
+    return jax.tree.map_with_path(draw, shapes)
 
 
-def assert_close(actual, expected, tolerance=1e-4):
-    """Within `tolerance` of the largest expected value, over whole trees."""
-    scale = max(float(np.abs(leaf).max()) for leaf in jax.tree.leaves(expected))
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale),
-        actual,
-        expected,
-    )
+def assert_close(actual, expected, tolerance=1e-4, zero=()):
+    """Each array within `tolerance` of its own largest expected value.
+
+    `zero` holds the endings of the paths of arrays that are zero but for rounding, such as the
+    gradient of a key's bias. Those are measured against the whole tree's largest value.
+    """
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    scales = {name: float(np.abs(x).max(initial=0)) for name, x in by_path(expected).items()}
+    for (name, ours), theirs in zip(
+        by_path(actual).items(), jax.tree.leaves(expected), strict=True
+    ):
+        scale = max(scales.values()) if name.endswith(zero) else scales[name]
+        assert np.shape(ours) == np.shape(theirs), name
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
 def assert_identical(actual, expected):

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import zipfile
 
-from tests.helpers import ROOT
+import pytest
+
+from tests.helpers import ROOT, TINY
 
 
 def _python(code, **options):
@@ -17,7 +19,7 @@ def _python(code, **options):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, vit_jax.main as m; m.make_parser(); print(*sys.modules)"
+    code = "import sys, vit_jax.cli.program as m; m.make_parser(); print(*sys.modules)"
     assert not {"jax", "numpy", "orbax", "tensorflow_datasets"} & set(_python(code).split())
 
 
@@ -35,12 +37,52 @@ print(*sys.modules)
     assert not {"tensorflow", "torch"} & set(_python(code).split())
 
 
+def test_loading_and_predicting_change_nothing_in_the_process(finished_run):
+    code = f"""
+import logging, os, signal, sys, warnings, flax.linen, jax, numpy, orbax.checkpoint, PIL.Image
+import optax, scipy.special
+from vit_jax.system import allocator
+allocator.keep_freed_memory = None  # fails if it is called
+
+def state():
+    filters = [list(logging.getLogger(name).filters) for name in ("absl", "asyncio")]
+    hooks = sys.unraisablehook, signal.getsignal(signal.SIGINT), list(logging.root.handlers)
+    return dict(jax.config.values), dict(os.environ), list(warnings.filters), filters, hooks
+
+before = state()
+import vit_jax
+vit_jax.load({str(finished_run)!r}).predict(numpy.zeros((28, 28), numpy.uint8))
+assert state() == before, [pair for pair in zip(before, state()) if pair[0] != pair[1]]
+"""
+    _python(code, env={k: v for k, v in os.environ.items() if not k.startswith("JAX_NUM")})
+
+
+@pytest.mark.parametrize("module", ["vit_jax.cli.program", "jaxlib", "optax"])
+def test_ctrl_c_during_an_import_stops_cleanly(module, tmp_path):
+    """The signal comes from a finaliser, where Python would swallow a KeyboardInterrupt."""
+    code = f"""
+import os, signal, sys, vit_jax.main
+
+class Signal:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and not Signal())
+sys.argv[1:] = ["--config={TINY}", "--workdir={tmp_path}"]
+vit_jax.main.run()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (130, "Stopped.")
+    assert "Traceback" not in done.stderr
+
+
 def test_commands_turn_on_the_cache_and_one_device_a_core(tmp_path):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_NUM", "JAX_COMPILATION"))}
     code = """
 import jax
 from vit_jax.system import parallel, runtime
 runtime.cores = lambda: 6
+runtime.configure()
 print(parallel.make_mesh().size, jax.config.jax_compilation_cache_dir)
 """
     devices, cache = _python(code, env={**env, "HOME": str(tmp_path), "XDG_CACHE_HOME": ""}).split()

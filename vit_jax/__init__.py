@@ -9,18 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vit_jax.api.classifier import Classifier, load
-    from vit_jax.cli.compare import compare
-    from vit_jax.cli.evaluate import evaluate
-    from vit_jax.cli.export import export
-    from vit_jax.cli.train import train
+    from vit_jax.api.evaluation import evaluate
+    from vit_jax.api.exporting import export
+    from vit_jax.api.models import create_model
+    from vit_jax.api.reports import compare
+    from vit_jax.api.training import train
     from vit_jax.config.loading import default_config, load_config
+    from vit_jax.data.arrays import Source
     from vit_jax.system.errors import Interrupted, UserError
 
 __all__ = [
     "Classifier",
     "Interrupted",
+    "Source",
     "UserError",
     "compare",
+    "create_model",
     "default_config",
     "evaluate",
     "export",
@@ -32,14 +36,16 @@ __all__ = [
 _HOMES = {
     "Classifier": "api.classifier",
     "Interrupted": "system.errors",
+    "Source": "data.arrays",
     "UserError": "system.errors",
-    "compare": "cli.compare",
+    "compare": "api.reports",
+    "create_model": "api.models",
     "default_config": "config.loading",
-    "evaluate": "cli.evaluate",
-    "export": "cli.export",
+    "evaluate": "api.evaluation",
+    "export": "api.exporting",
     "load": "api.classifier",
     "load_config": "config.loading",
-    "train": "cli.train",
+    "train": "api.training",
 }
 
 

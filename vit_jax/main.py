@@ -1,111 +1,26 @@
-"""The command line: flags, then one command. With no command named, it trains."""
+"""The program's entry point. It imports next to nothing before it can answer Ctrl-C."""
 
-import argparse
-import importlib
-import importlib.metadata
-import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from vit_jax.cli import flags
-from vit_jax.system import allocator, runtime
-from vit_jax.system.errors import Interrupted, UserError, suggestion
-
-UNFINISHED = 75  # EX_TEMPFAIL: a scheduler should run the same command again
-
-_OVERRIDE = "--config."
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
-
-
-def make_parser() -> tuple[argparse.ArgumentParser, list[str]]:
-    parser = _Parser(
-        prog="vit-jax",
-        description="Train Vision Transformers and ResNets in JAX. The default command is train.",
-        epilog="Start with: vit-jax --config=configs/vit_quickstart.py",
-    )
-    parser.add_argument("--version", action="version", version=_version())
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-
-    for add_commands in (flags.training, flags.using, flags.looking):
-        add_commands(add)
-    return parser, list(commands.choices)
+from vit_jax.system import signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns the exit status."""
-    runtime.log_to_stderr()
-    try:
-        name, options = _parse(list(sys.argv[1:] if argv is None else argv))
-        module = importlib.import_module(f"vit_jax.cli.{name.replace('-', '_')}")
-        return module.command(**options) or 0
-    except Interrupted as stop:
-        print(f"{stop} Run the same command to resume.", file=sys.stderr)
-        return UNFINISHED
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
-        return 130
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        pass
-    except OSError as error:
-        place = f" ({error.filename})" if error.filename else ""
-        advice = "Check the path, its permissions and the free space, then try again."
-        print(f"Error: {error.strerror or error}{place}. {advice}", file=sys.stderr)
-    return 1
+    """Runs one command, and returns the exit status. With no command named, it trains."""
+    from vit_jax.cli.program import execute
+
+    return execute(list(sys.argv[1:] if argv is None else argv))
 
 
 def run() -> NoReturn:
-    """The program's entry point."""
-    allocator.restart_with_huge_pages()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may hold what the terminal cannot show
-        sys.stdout.reconfigure(errors="backslashreplace")
+    signals.exit_on_interrupt()
+    from vit_jax.system import allocator
+
+    with signals.held_back():
+        allocator.restart_with_huge_pages()
     sys.exit(main())
-
-
-def _parse(argv: list[str]) -> tuple[str, dict]:
-    parser, names = make_parser()
-    if not argv:
-        argv = ["--help"]
-    elif argv[0] not in (*names, "-h", "--help", "--version"):
-        if not argv[0].startswith("-"):
-            parser.error(
-                f"there is no command {argv[0]!r}. {suggestion(argv[0], names)}".rstrip(".")
-            )
-        argv = ["train", *argv]
-
-    overrides, rest = {}, []
-    while argv:
-        word = argv.pop(0)
-        if not word.startswith(_OVERRIDE):
-            rest.append(word)
-            continue
-        field, has_value, value = word.removeprefix(_OVERRIDE).partition("=")
-        if not has_value:
-            value = argv.pop(0) if argv and not argv[0].startswith("--") else "true"
-        overrides[field] = value
-
-    options = vars(parser.parse_args(rest))
-    if "config" in options:
-        options["overrides"] = overrides
-    elif overrides:
-        parser.error(f"{options['command']} takes no --config.FIELD flags")
-    return options.pop("command"), options
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("vit-jax")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown (not installed)"
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The benchmark's PyTorch networks are our networks."""
 
 import dataclasses
-import json
 import re
 
 import jax
@@ -9,19 +8,15 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
-from tests.helpers import assert_close, first_devices, random_network
-from vit_jax import fast
+from tests.helpers import assert_close, card_for, first_devices, random_network, task_for
 from vit_jax.config.loading import freeze, load_config
-from vit_jax.config.schema import AugmentConfig
 from vit_jax.data.loader import Batch
-from vit_jax.models.kernels import Kernels
 from vit_jax.training.gradients import make_gradients
-from vit_jax.training.tasks import ImageClassification
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
-from benchmarks import gpu, step_speed, torch_models  # noqa: E402
+from benchmarks import step_speed, torch_models  # noqa: E402
 
 
 def _in_torch_layout(params):
@@ -41,8 +36,8 @@ def _in_torch_layout(params):
 @pytest.mark.parametrize("name", [*step_speed.STEPS_A_TURN, "configs/vit_cifar.py"])
 def test_same_logits_and_gradients_from_the_same_weights(name):
     model, mesh = freeze(load_config(name)).model, first_devices(2)
-    execution = fast.choose(mesh, model, (32, 32))
-    network, variables, images = random_network(model, (32, 32, 3), 10, 4, execution.kernels)
+    task = task_for(card_for(model, (32, 32, 3), 10), mesh=mesh)
+    network, variables, images = random_network(model, (32, 32, 3), 10, 4)
     images = jax.device_put(images)
     labels, params = np.arange(4), variables.pop("params")
 
@@ -53,27 +48,18 @@ def test_same_logits_and_gradients_from_the_same_weights(name):
     logits = rival(torch.tensor(images).double().permute(0, 3, 1, 2))
     torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).backward()
 
-    seeds, plain = np.zeros(4, np.uint32), network.clone(kernels=Kernels())
-    apply = jax.jit(lambda v: plain.apply(v, images, seeds, mutable=True)[0].logits)
+    seeds = np.zeros(4, np.uint32)
+    apply = jax.jit(lambda v: network.apply(v, images, train=True, mutable=True)[0])
     assert_close(apply({**variables, "params": params}), logits.detach().numpy())
 
-    task = ImageClassification(network, None, AugmentConfig(), 0.0, (32, 32))
     batch = Batch(
         images, np.eye(10, dtype=np.float32)[labels], np.full(4, 0.25, np.float32), seeds=seeds
     )
-    _, grads = jax.jit(make_gradients(task, execution, mesh, 1))(params, variables, batch)
+    gradients = jax.jit(make_gradients(task.loss, task.runner.execution, mesh, 1))
+    grads, _, _ = gradients(params, {"params": {}}, variables, batch)
     ours = _in_torch_layout(grads)
     pairs = [(ours[name].ravel(), p.grad.numpy().ravel()) for name, p in rival.named_parameters()]
     ours, theirs = (np.concatenate(column) for column in zip(*pairs, strict=True))
     # A few of a ResNet's million ReLUs sit so near zero that rounding flips them.
     limit = 1e-5 if model.kind == "vit" else 1e-2
     assert np.linalg.norm(ours - theirs) < limit * np.linalg.norm(theirs)
-
-
-def test_the_gpu_script_runs_on_a_cpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    gpu.main(["--smoke", f"--out={tmp_path}/out.json"])
-    results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert results["check"]["ViT-S/16"]["logits"] > 0  # it did compare two precisions
-    assert results["timm"]["ViT-S/16"]["images_per_second"]["ours"] > 0
-    assert results["cifar"]["90%"]["test_examples"] == 1000

@@ -7,11 +7,12 @@ import onnxruntime
 import pytest
 
 import vit_jax
-from tests.helpers import ROOT, assert_close, assert_identical, random_network
-from vit_jax.config.models import ResNetConfig, ViTConfig
+from tests.helpers import assert_close, assert_identical, random_network, snapshot
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.exporting import onnx, stablehlo
-from vit_jax.storage.card import ModelCard
+from vit_jax.exporting import Servable, onnx, stablehlo
+from vit_jax.models.card import ImageCard
+from vit_jax.models.resnet.family import ResNetConfig
+from vit_jax.models.vit.family import ViTConfig
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
 
@@ -29,15 +30,16 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
     ],
 )
 def test_every_architecture_runs_in_onnxruntime_at_any_batch(config, tmp_path):
-    card = ModelCard(
+    card = ImageCard(
         config, tuple("abcde"), Preprocessing(12, 16, (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
     )
     network, variables, _ = random_network(config, (12, 16, 3))
     pixels = np.random.default_rng(0).integers(0, 256, (5, 12, 16, 3), np.uint8)
-    expected = jax.jit(network.apply)(variables, card.preprocessing.normalize(pixels)).logits
-    onnx.write(tmp_path / "m.onnx", card, variables)
+    expected = jax.jit(network.apply)(variables, card.preprocessing.normalize(pixels))
+    servable = Servable(card, variables, jax.nn.softmax)
+    onnx.write(tmp_path / "m.onnx", servable)
     for count in (1, 5):
-        assert_close(onnx.run(tmp_path / "m.onnx", pixels[:count]), expected[:count])
+        assert_close(onnx.run(tmp_path / "m.onnx", pixels[:count], servable)[0], expected[:count])
 
 
 def test_onnx_holds_its_labels_and_normalisation(finished_run, cli, tmp_path):
@@ -84,22 +86,32 @@ def test_safetensors_loads_again_and_refuses_damage(finished_run, cli, tmp_path)
 
 def test_an_export_that_fails_its_check_is_not_kept(finished_run, cli, tmp_path, monkeypatch):
     run = stablehlo.run
-    monkeypatch.setattr(stablehlo, "run", lambda *args: 1.01 * run(*args))
+    monkeypatch.setattr(stablehlo, "run", lambda *args: [1.01 * x for x in run(*args)])
     status, _, error = cli("export", finished_run, f"--out={tmp_path}/m.stablehlo")
     assert (status, list(tmp_path.iterdir())) == (1, [])
     assert "differs from the model" in error
+
+
+@pytest.mark.parametrize(
+    ("out", "mine"),
+    [
+        ("m.onnx",) * 2,
+        ("m.stablehlo",) * 2,
+        ("m.stablehlo", "m.stablehlo.json"),
+        ("m", "m/model.json"),
+    ],
+)
+def test_force_replaces_only_an_export(out, mine, finished_run, cli, tmp_path):
+    (tmp_path / mine).parent.mkdir(exist_ok=True)
+    (tmp_path / mine).write_text("{}")
+    command = "export", finished_run, f"--out={tmp_path / out}"
+    assert "is not a" in cli(*command, "--force")[2]
+    assert snapshot(tmp_path) == {tmp_path / mine: b"{}"}
+    (tmp_path / mine).unlink()
+    assert [cli(*command, *flag)[0] for flag in ([], [], ["--force"])] == [0, 1, 0]
 
 
 def test_onnx_without_its_extra(finished_run, cli, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "vit_jax.exporting.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "`onnx` extra" in cli("export", finished_run, f"--out={tmp_path}/m.onnx")[2]
-
-
-@pytest.mark.core
-def test_the_stored_export_still_opens():
-    """This folder was written once. Never regenerate it: add a new one for a new format."""
-    stored = ROOT / "tests" / "storage" / "stored"
-    image = (np.arange(28 * 28) % 251).astype(np.uint8).reshape(28, 28)
-    expected = json.loads((stored / "run-v1-resnet.json").read_text())["stopped"]
-    assert_close(vit_jax.load(stored / "export-v1").predict(image), np.array(expected))

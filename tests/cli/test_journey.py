@@ -1,9 +1,11 @@
 """From a folder of photos to a shipped model, on a tiny random backbone."""
 
+import contextlib
 import csv
 import io
 import json
 import shutil
+import sqlite3
 
 import jax
 import numpy as np
@@ -12,9 +14,11 @@ from scipy import stats
 
 import vit_jax
 from tests.helpers import ROOT, assert_identical, rows, write_photo
-from vit_jax.storage.checkpoints import by_path
-from vit_jax.training.evaluation import Runner
-from vit_jax.training.scores import Predictions
+from vit_jax.inference import images
+from vit_jax.inference.images import ImageRunner
+from vit_jax.storage.formats import by_path
+from vit_jax.system import runtime
+from vit_jax.tasks.scores import Predictions
 
 BACKBONE = ROOT / "tests" / "pretrained" / "stored" / "dinov2-headless"
 COLOURS = {"2": (220, 40, 40), "10": (40, 220, 40), "=1+1": (40, 40, 220), "猫 é": (220, 220, 40)}
@@ -59,9 +63,9 @@ def test_features_are_computed_once(photos, probed, tmp_path, monkeypatch, cli):
     more = shutil.copytree(photos, tmp_path / "more")
     write_photo(more / "train" / "2" / "new.jpg", 6000, COLOURS["2"])
     (more / "train" / "2" / "empty.jpg").touch()
-    computed, outputs = [], Runner.outputs
+    computed, outputs = [], ImageRunner.outputs
     monkeypatch.setattr(
-        Runner, "outputs", lambda self, x: computed.append(len(x)) or outputs(self, x)
+        ImageRunner, "outputs", lambda *args: computed.append(len(args[-1])) or outputs(*args)
     )
     monkeypatch.chdir(tmp_path)
     command = [
@@ -81,6 +85,17 @@ def test_features_are_computed_once(photos, probed, tmp_path, monkeypatch, cli):
     shutil.rmtree(more)
     assert "with --dataset" in cli("evaluate", "run")[2]
     assert vit_jax.load("run").predict(photos / "test" / "10" / "12.jpg").argmax() == 1
+
+
+def test_a_flipped_bit_in_the_feature_cache_is_computed_again(photos, probed, tmp_path):
+    for path in (runtime.cache_dir() / "features").glob("*.sqlite"):
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            for key, row in database.execute("select * from features").fetchall()[::3]:
+                spoilt = row[:3] + bytes([row[3] ^ 64]) + row[4:]
+                database.execute("update features set row = ? where key = ?", (spoilt, key))
+    result = vit_jax.train(_config(photos), tmp_path)
+    expected = json.loads((probed / "result.json").read_text())
+    assert result["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-3)
 
 
 def test_predicting_the_test_folder_gives_evaluates_accuracy(photos, probed, cli):
@@ -119,7 +134,7 @@ def test_predict_goes_on_past_a_bad_file_and_keeps_names_as_text(photos, probed,
 def test_a_short_last_batch_compiles_nothing(probed):
     model = vit_jax.load(probed)
     assert model.predict(np.zeros((131, 32, 32, 3), np.uint8)).shape == (131, 4)
-    assert model._runner._forward._cache_size() == 1
+    assert model._task.runner.compiled(images._forward)._cache_size() == 1
 
 
 def test_other_data_is_scored_by_name(photos, probed, cli, tmp_path):
@@ -135,7 +150,8 @@ def test_other_data_is_scored_by_name(photos, probed, cli, tmp_path):
 def test_top_5():
     logits = np.tile(np.arange(7.0, dtype=np.float32), (4, 1))
     assert (
-        Predictions(logits, np.array([6, 2, 1, 0])).details(list("abcdefg"))["top5_accuracy"] == 0.5
+        Predictions.of([(logits, np.array([6, 2, 1, 0]))]).details(list("abcdefg"))["top5_accuracy"]
+        == 0.5
     )
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import vit_jax
 from tests.helpers import TINY, assert_identical, rows, start, tiny_config
-from vit_jax.training.trainer import Trainer
+from vit_jax.training.descent import GradientDescent
 
 
 def _assert_same_run(workdir, unbroken):
@@ -23,16 +23,16 @@ def _assert_same_run(workdir, unbroken):
 
 @contextlib.contextmanager
 def _signal_at(step, number):
-    steps = Trainer.steps
+    steps = GradientDescent.steps
 
     def interrupted(*args):
         for item in steps(*args):
-            if item[0] == step:
+            if item.number == step:
                 os.kill(os.getpid(), number)
             yield item
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "steps", interrupted)
+        patch.setattr(GradientDescent, "steps", interrupted)
         yield
 
 

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 import vit_jax
 from tests.helpers import TINY, assert_close, rows, snapshot, start, tiny_config
 from vit_jax.data.catalog import open_dataset
-from vit_jax.training.evaluation import Runner
+from vit_jax.run import callbacks
 
 
 def test_it_learns_and_evaluate_repeats_the_score(cli, tmp_path):
@@ -90,10 +90,11 @@ def test_fewer_training_images_than_one_batch(tmp_path):
     assert rows(tmp_path)[-1]["train_loss"] < rows(tmp_path)[0]["train_loss"]
 
 
-def test_scores_depend_on_neither_batch_nor_devices(finished_run):
+def test_scores_depend_on_neither_batch_nor_devices(finished_run, run_copy):
     result = json.loads((finished_run / "result.json").read_text())
-    test = open_dataset("fashion_mnist_sample").split("test[:37]")
-    small = Runner.open(finished_run).predictions(test, 8).scores()
+    config = json.loads((run_copy / "config.json").read_text())
+    (run_copy / "config.json").write_text(json.dumps(config | {"batch_eval": 8}))
+    small = vit_jax.evaluate(run_copy)
     alone = start(
         "evaluate", finished_run, "--json", env={**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
     )
@@ -120,12 +121,8 @@ def test_a_moved_run_predicts_paths_pillow_images_and_arrays(run_copy, tmp_path)
 
 
 def test_the_loop_fetches_from_the_device_only_to_log_and_save(tmp_path, monkeypatch):
-    from vit_jax.training.loop import Loop
-
-    waits, fetch = [], Loop._fetch_losses
-    monkeypatch.setattr(
-        Loop, "_fetch_losses", lambda self: (waits.append(self.notes.step), fetch(self))
-    )
+    waits, fetch = [], callbacks.fetch_pending
+    monkeypatch.setattr(callbacks, "fetch_pending", lambda p: waits.append(p.step) or fetch(p))
     vit_jax.train(tiny_config(progress_every=5, eval_every=0, checkpoint_every=0), tmp_path)
     assert sorted(set(waits)) == [5, 10, 12]
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import ROOT, TINY
 from vit_jax import UserError, default_config, load_config
-from vit_jax.config.loading import freeze, split_spec
+from vit_jax.config.loading import digest, freeze, split_spec
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import Config
 
@@ -73,6 +73,12 @@ def test_flags_take_what_people_type():
         "accum_steps=3": "config.accum_steps (3) must divide config.batch (16)",
         "optimizer.name=adamm": "config.optimizer.name cannot be 'adamm'. Did you mean adam?",
         "dataset=cifar-10": "config.dataset: there is no dataset or path 'cifar-10'",
+        "image_size=8000": "config.image_size must be from 1 to 4096",
+        "model.width=2e9": "config.model.width must be from 1 to 1,048,576",
+        "epochs=1e300": "config.epochs must be above 0 and at most 1e9",
+        "augment.crop=1e6": "config.augment.crop must be from 0 to 4096",
+        "augment.crop=4000": "config.augment.crop must be at most the images' side",
+        "batch=2e9": "Lower config.image_size or config.batch",
         "test_split=dev": "config.test_split: There is no split 'dev'",
         "train_split=train[5:5]": "config.train_split: train[5:5] holds no examples",
     }.items(),
@@ -94,6 +100,23 @@ def test_any_flag_is_taken_or_refused_by_name(kind, field, text):
         assert isinstance(freeze(default_config(kind), {field: text}), Config)
     except UserError as error:
         assert field.split(".")[-1] in str(error)
+
+
+def test_runs_of_the_first_release_keep_their_default_workdirs():
+    digests = {"vit_cifar": "38d2e2", "resnet_cifar": "dc4648", "transformer_translate": "f254e8"}
+    assert {name: digest(freeze(load_config(name), {"seed": "1"})) for name in digests} == digests
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["total_steps=None", "total_flops=1e300"], "the limit is 2**31"),
+        (["model.width=1e6", "model.mlp_dim=1e6"], "Choose a smaller config.model"),
+    ],
+)
+def test_a_run_that_no_machine_could_finish_is_refused(flags, message, cli, tmp_path):
+    flags = [f"--config.{flag}" for flag in flags]
+    assert message in cli(f"--config={TINY}", *flags, f"--workdir={tmp_path}")[2]
 
 
 def test_a_windows_drive_is_not_a_preset():

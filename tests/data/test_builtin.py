@@ -28,6 +28,8 @@ def serve():
         def do_GET(self):
             requests.append(self.path)
             self.send_response(200 if self.path in files else 404)
+            length = len(files.get(self.path, b"")) + ("stall" in self.path)
+            self.send_header("Content-Length", str(length))
             self.end_headers()
             self.wfile.write(files.get(self.path, b""))
             if "stall" in self.path:
@@ -129,7 +131,7 @@ def test_mnist_files_download(serve, data_dir):
     ("name", "sent", "message"),
     [
         ("f", b"wrong", "checksum"),
-        ("f", b"ri", "2 bytes instead of 5"),
+        ("f", b"ri", "checksum"),
         ("stall", b"ri", "timed out"),
     ],
 )
@@ -144,7 +146,7 @@ def test_a_bad_download_leaves_nothing(name, sent, message, serve, data_dir, mon
 def test_offline_names_the_file_the_place_and_the_quick_start(
     listening, cli, data_dir, monkeypatch
 ):
-    monkeypatch.setattr(download, "CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(download, "STALL_SECONDS", 0.3)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listening:

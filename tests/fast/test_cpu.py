@@ -1,40 +1,51 @@
-"""Every fast path computes the same function as the plain one."""
+"""Every fast path computes the same function as the plain layers."""
 
 import dataclasses
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, random_network, tiny_trainer
+from tests import own_models
+from tests.helpers import assert_close, card_for, random_network, task_for, tiny_job
 from tests.models import numpy_reference as reference
-from vit_jax import fast
-from vit_jax.config.models import ResNetConfig, ViTConfig
-from vit_jax.config.schema import AugmentConfig
+from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch
-from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.fast.cpu import CpuKernels, LeanCpuKernels
-from vit_jax.models.kernels import Kernels
-from vit_jax.system import parallel
-from vit_jax.training.evaluation import compile_forward
-from vit_jax.training.gradients import make_gradients
-from vit_jax.training.tasks import ImageClassification
+from vit_jax.fast import cpu, dropout
+from vit_jax.models.custom import CustomConfig
+from vit_jax.models.layers import MaxPool
+from vit_jax.models.resnet.family import ResNetConfig
+from vit_jax.models.tracing import count_flops
+from vit_jax.models.vit.family import ViTConfig
+from vit_jax.training.gradients import differentiated, make_gradients
 
-PREPROCESSING = Preprocessing(12, 12, (0.5,) * 3, (0.25,) * 3)
 MODELS = {
     "lean resnet": ResNetConfig(depth=18, stage_blocks=(1, 1), widths=(8, 12), activation="gelu"),
     "vit": ViTConfig(width=16, depth=2, heads=2, dropout=0.2, stochastic_depth=0.3),
+    "mixed vit": ViTConfig(width=8, depth=1, heads=2, norm_placement="mixed", layer_scale=True),
     "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), pool="average"),
     "resnet": ResNetConfig(depth=8, widths=(8, 8, 12)),
+    "own": CustomConfig.of(own_models.Small(5)),
 }
 
 
-def _with_gradients(function, *arguments):
-    def run(*arguments):
-        out, pull = jax.vjp(function, *arguments)
+def _both_ways(layer, variables, x):
+    """The output and the gradients, with the CPU's kernels and then without."""
+
+    def run(variables, x):
+        out, pull = jax.vjp(layer.apply, variables, x)
         return out, *pull(np.cos(np.arange(out.size, dtype=np.float32)).reshape(out.shape))
 
-    return jax.jit(run)(*arguments)
+    with nn.intercept_methods(cpu.intercept):
+        quick = jax.jit(lambda *args: run(*args)).lower(variables, x)
+    assert "convolution" not in quick.as_text()
+    return quick.compile()(variables, x), jax.jit(run)(variables, x)
+
+
+def _drop(layer, x, seeds):
+    with nn.intercept_methods(dropout.from_seeds(jax.numpy.asarray(seeds, np.uint32))):
+        return np.asarray(layer.apply({}, x, False))
 
 
 @pytest.mark.core
@@ -56,62 +67,117 @@ def test_convolutions_and_their_gradients(shape, size, stride, padding):
     random = np.random.default_rng(0)
     x = random.standard_normal(shape, np.float32)
     kernel = random.standard_normal((size, size, shape[-1], 5), np.float32)
-    quick, plain = (
-        _with_gradients(
-            lambda x, k, kernels=kernels: kernels.conv(x, k, stride, padding), x, kernel
-        )
-        for kernels in (CpuKernels(), Kernels())
-    )
+    layer = nn.Conv(5, (size, size), stride, padding, use_bias=False)
+    quick, plain = _both_ways(layer, {"params": {"kernel": kernel}}, x)
     assert_close(quick[0], reference.conv(x, kernel, stride, padding), 1e-5)
-    for ours, expected in zip(quick, plain, strict=True):
-        assert_close(ours, expected, 2e-5)
+    assert_close(quick, plain, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv(6, (3, 3), 2, feature_group_count=6),
+        nn.Conv(12, (3, 3), feature_group_count=6),
+        nn.Conv(4, (2, 2), 2, feature_group_count=2),
+        nn.Conv(4, (3, 2), (2, 1), kernel_dilation=(2, 3)),
+        nn.Conv(4, (1, 5), (1, 3), "CIRCULAR"),
+        nn.Conv(4, (3,), 2, "CAUSAL"),
+    ],
+    ids=["depthwise", "multiplied", "grouped", "dilated", "circular", "sequence"],
+)
+def test_other_convolutions_that_a_user_may_write(layer):
+    x = np.random.default_rng(0).standard_normal((2, 8, 9, 6), np.float32)
+    assert_close(*_both_ways(layer, jax.jit(layer.init)(jax.random.key(0), x), x), 2e-5)
 
 
 def test_max_pooling_with_ties_and_an_odd_size():
     x = np.random.default_rng(0).integers(0, 3, (2, 7, 6, 4)).astype(np.float32)
-    quick = _with_gradients(lambda x: CpuKernels().max_pool(x, 2, 2, 0), x)
-    assert_close(quick, _with_gradients(lambda x: Kernels().max_pool(x, 2, 2, 0), x), 0)
+    assert_close(*_both_ways(MaxPool(2, 2), {}, x), 0)
+
+
+def test_dropout_keeps_the_mean_and_draws_independently():
+    ones, seeds = np.ones((64, 4096), np.float32), np.arange(64)
+    out = _drop(nn.Dropout(0.25), ones, seeds)
+    assert set(np.unique(out)) == {0, np.float32(4 / 3)}
+    assert out.mean() == pytest.approx(1, abs=0.005)
+    assert np.abs(np.corrcoef(out) - np.eye(64)).max() < 0.08
+    assert abs(np.corrcoef(out[:, 1:].ravel(), out[:, :-1].ravel())[0, 1]) < 0.01
+    np.testing.assert_array_equal(_drop(nn.Dropout(0.25), ones[:3], seeds[5:8]), out[5:8])
+
+
+def test_stochastic_depth_drops_whole_examples():
+    out = _drop(nn.Dropout(0.2, (1, 2)), np.ones((4000, 3, 2)), np.arange(4000))
+    assert (out == out[:, :1, :1]).all()
+    assert (out == 0).mean() == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_dropout_layer_that_is_called_twice_draws_twice():
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x, deterministic):
+            layer = nn.Dropout(0.5, deterministic=deterministic)
+            return layer(layer(x))
+
+    kept = _drop(Twice(), np.ones((4, 4096)), np.arange(4)) > 0
+    assert kept.mean() == pytest.approx(0.25, abs=0.02)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_losses_statistics_gradients_and_predictions(name):
-    """Four devices, micro-batches, accumulation and remat, against one plain call a part."""
-    network, variables, images = random_network(MODELS[name], PREPROCESSING.shape, batch=16)
-    random, mesh = np.random.default_rng(1), parallel.make_mesh()
+    """Four devices, micro-batches, accumulation and remat, against one plain call per part."""
+    card, random = card_for(MODELS[name], (12, 12, 3)), np.random.default_rng(1)
+    network, state, images = random_network(card.model, (12, 12, 3), batch=16)
     targets = np.eye(5, dtype=np.float32)[random.integers(5, size=16)]
-    batch = Batch(
-        images, targets, np.float32(random.random(16)), seeds=np.arange(16, dtype=np.uint32)
-    )
-    params, state = variables["params"], {k: v for k, v in variables.items() if k != "params"}
-    execution = fast.choose(mesh, MODELS[name], (12, 12), remat=True)
-    if name == "lean resnet":
-        execution = fast.for_hardware(mesh, "float32", False, LeanCpuKernels)
-    execution = dataclasses.replace(execution, micro_batch=1)
-    quick = network.clone(kernels=execution.kernels)
+    weights, seeds = np.float32(random.random(16)), np.arange(16, dtype=np.uint32)
+    batch, variables = Batch(images, targets, weights, seeds=seeds), dict(state)
+    params, frozen = state.pop("params"), {"params": {}}
 
-    def task(network):
-        return ImageClassification(network, PREPROCESSING, AugmentConfig(), 0.0, (12, 12))
-
-    plain = jax.jit(jax.value_and_grad(task(network).loss, has_aux=True))
+    plain = jax.jit(differentiated(task_for(card, plain=True).loss))
     first, second = (jax.tree.map(lambda x, n=n: x[n::2], batch) for n in (0, 1))
-    (loss_1, middle), grads_1 = plain(params, state, first)
-    (loss_2, last), grads_2 = plain(params, middle, second)
+    *first_half, middle = plain(params, frozen, state, first)
+    *second_half, last = plain(params, frozen, middle, second)
 
-    (loss, new_state), grads = jax.jit(make_gradients(task(quick), execution, mesh, 2))(
-        params, state, batch
-    )
-    assert_close((loss, new_state), (loss_1 + loss_2, last), 1e-5)
-    assert_close(grads, jax.tree.map(np.add, grads_1, grads_2))
+    task = task_for(card, Config(remat=True))
+    runner, remat = task.runner, "cheap" if name == "lean resnet" else "all"
+    runner.execution = dataclasses.replace(runner.execution, micro_batch=1, remat=remat)
+    assert runner.execution.per_device and card.layout.blocks
+    gradients = jax.jit(make_gradients(task.loss, runner.execution, runner.mesh, 2))
+    grads, metrics, new_state = gradients(params, frozen, state, batch)
+    expected = jax.tree.map(np.add, first_half, second_half)
+    assert_close((metrics, new_state), (expected[1], last), 1e-5)
+    assert_close(grads, expected[0], zero=("key.bias",))
 
     pixels = random.integers(0, 256, images.shape, np.uint8)
-    expected = jax.jit(network.apply)(variables, PREPROCESSING.normalize(pixels))
-    assert_close(
-        compile_forward(quick, PREPROCESSING, execution, mesh)(variables, pixels), expected
+    logits = jax.jit(lambda x: network.apply(variables, x, False))(
+        card.preprocessing.normalize(pixels)
     )
+    assert_close(runner.outputs(variables, pixels).logits, logits)
+
+
+def test_the_last_block_computes_only_the_class_token():
+    card = card_for(ViTConfig(16, 2, 2, mlp_dim=24))
+    quick = count_flops(task_for(card).runner.apply, card.shapes, *card.example())
+    rows, tokens, width = 4, 5, 16  # the rows that are skipped
+    skipped = rows * (2 * width**2 + 2 * width * 24 + 2 * tokens * width)
+    assert card.flops(*card.example()) - quick == 2 * skipped
+
+
+def test_remat_recomputes_the_blocks_of_a_users_model():
+    card = card_for(MODELS["own"], (12, 12, 3))
+    assert card.layout.blocks == (("Unit_1",), ("Unit_0",))  # in the order of their calls
+    _, state, images = random_network(card.model, (12, 12, 3))
+    batch = Batch(images, np.ones((4, 5)), np.ones(4), seeds=np.zeros(4, np.uint32))
+
+    def flops(remat):
+        task = task_for(card, Config(dtype="bfloat16", remat=remat))
+        arguments = state["params"], {"params": {}}, {"batch_stats": state["batch_stats"]}, batch
+        return count_flops(differentiated(task.loss), *arguments)
+
+    assert flops(remat=True) > 1.1 * flops(remat=False)
 
 
 def test_accumulation_puts_no_convolution_in_its_loop():
-    trainer = tiny_trainer("resnet", model__design="classic", accum_steps=2)
-    text = trainer.trace().lower().as_text()
+    method = tiny_job("resnet", model__design="classic", accum_steps=2).method
+    text = method.trainer.trace(method.feed.largest_batch()).lower().as_text()
     assert "stablehlo.while" in text
     assert "stablehlo.convolution" not in text

@@ -2,20 +2,15 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, random_network
+from tests.helpers import assert_close, card_for, random_network
 from tests.models import numpy_reference as reference
-from vit_jax.config.models import ResNetConfig
-from vit_jax.models.kernels import Kernels
-from vit_jax.models.layers import FeatureNorm
-from vit_jax.models.network import Network
+from vit_jax.models.layers import BatchNorm
+from vit_jax.models.resnet.family import ResNetConfig
 
 
 def _training_logits(network, variables, images):
-    seeds = np.zeros(len(images), np.uint32)
     with jax.numpy_rank_promotion("raise"):
-        return jax.jit(lambda *a: network.apply(*a, mutable=True))(variables, images, seeds)[
-            0
-        ].logits
+        return jax.jit(lambda *a: network.apply(*a, train=True, mutable=True))(variables, images)[0]
 
 
 @pytest.mark.parametrize(
@@ -68,20 +63,20 @@ def test_the_pooled_design_follows_its_formulas():
         (ResNetConfig(depth=18, stem="imagenet"), 1000, 11_689_512),
         (ResNetConfig(depth=34, stem="imagenet"), 1000, 21_797_672),
         (ResNetConfig(depth=50, stem="imagenet"), 1000, 25_557_032),
+        (ResNetConfig(depth=101, stem="imagenet"), 1000, 44_549_160),
     ],
 )
 def test_published_parameter_counts(config, classes, count):
-    network = Network(config, classes, (32, 32))
-    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 32, 32, 3), np.float32))
-    assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
+    assert card_for(config, (32, 32, 3), classes).parameters == count
 
 
 def test_batch_norm_evaluates_with_its_running_statistics():
     x = jax.numpy.asarray(np.random.default_rng(0).normal(3, 2, (8, 4, 4, 2)))
-    norm = FeatureNorm("batch", 1e-5, Kernels())
-    variables = norm.init(jax.random.key(0), x, False)
-    _, updated = norm.apply(variables, x, True, mutable=["batch_stats"])
+    norm = BatchNorm(momentum=0.9)
+    variables = norm.init(jax.random.key(0), x, True)
+    _, updated = norm.apply(variables, x, False, mutable=["batch_stats"])
+    assert set(updated["batch_stats"]) == {"mean", "variance"}
     mean, variance = 0.1 * x.mean((0, 1, 2)), 0.9 + 0.1 * x.var((0, 1, 2))
     assert_close(
-        norm.apply({**variables, **updated}, x, False), (x - mean) / np.sqrt(variance + 1e-5)
+        norm.apply({**variables, **updated}, x, True), (x - mean) / np.sqrt(variance + 1e-5)
     )

@@ -9,29 +9,43 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 import safetensors.numpy
 from flax import traverse_util
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
 import vit_jax
-from tests.helpers import assert_close
-from vit_jax.pretrained.imported import resize_positions
-from vit_jax.training.evaluation import Runner
+from tests.helpers import assert_close, write_photo
 
 STORED = Path(__file__).with_name("stored")
 OUTPUTS = json.loads((STORED / "outputs.json").read_text())
 PIXELS = np.load(STORED / "pixels.npy")
 
 
+def _outputs(model):
+    """From pixels that have the model's size already."""
+    return model._task.runner.outputs(model.variables, PIXELS)
+
+
+def _edited(name, folder, settings, edit=lambda tensors: {}):
+    """A copy of a stored model. `edit` gives the tensors to change, with None to remove one."""
+    folder = shutil.copytree(STORED / name, folder / name)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    weights = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    weights = {k: v.copy() for k, v in (weights | edit(weights)).items() if v is not None}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_matches_the_source_library(name):
-    runner = Runner.open(STORED / name)
-    logits, features = runner.outputs(PIXELS)
+    model = vit_jax.load(STORED / name)
+    logits, features = _outputs(model)
     has_head = "headless" not in name
     np.testing.assert_allclose(logits if has_head else features, OUTPUTS[name]["pixels"], atol=1e-4)
     if has_head:
-        model = vit_jax.Classifier(runner)
         assert model.class_names == ["ant", "bee", "cow"]
         expected = softmax(OUTPUTS[name]["photo"], axis=1)
         np.testing.assert_allclose(model.predict(STORED / "photo.jpg"), expected, atol=0.01)
@@ -69,20 +83,57 @@ def test_googles_npz_in_both_numberings(released, tmp_path):
     for old, new in (("Attention_0", "Attention_1"), ("Norm_1", "Norm_2"), ("Block_0", "Block_3")):
         arrays = {name.replace(old, new if released else old): x for name, x in arrays.items()}
     np.savez(tmp_path / "vit.npz", **arrays)
-    logits = Runner.open(tmp_path / "vit.npz").outputs(PIXELS).logits
+    logits = _outputs(vit_jax.load(tmp_path / "vit.npz")).logits
     np.testing.assert_allclose(logits, jax.jit(_GoogleViT().apply)(variables, images), atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("old", "new"), [((24, 24), (22, 22)), ((28, 28), (14, 14)), ((14, 14), (10, 16))]
-)
-def test_resizing_keeps_the_class_token_and_a_constant_grid(old, new):
-    table = np.vstack([[7.0, 8.0], np.full((old[0] * old[1], 2), 3.0)])
-    assert_close(
-        resize_positions(table, old, new),
-        np.vstack([[7, 8], np.full((new[0] * new[1], 2), 3)]),
-        1e-6,
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_model_of_several_labels_or_one_output_takes_a_sigmoid(outputs, tmp_path):
+    settings = {"problem_type": "multi_label_classification"} if outputs > 1 else {}
+    names = ("classifier.weight", "classifier.bias")
+    folder = _edited("vit", tmp_path, settings, lambda old: {n: old[n][:outputs] for n in names})
+    expected = expit(np.array(OUTPUTS["vit"]["pixels"])[:, :outputs])
+    vit_jax.export(folder, tmp_path / "export")
+    for model in (folder, tmp_path / "export"):
+        assert_close(vit_jax.load(model).predict(PIXELS), expected)
+    vit_jax.export(folder, tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    assert_close(session.run(["probabilities"], {"images": PIXELS})[0], expected)
+
+
+def test_a_head_of_zeros_gets_a_warning(tmp_path, cli):
+    folder = _edited(
+        "vit", tmp_path, {}, lambda old: {"classifier.weight": 0 * old["classifier.weight"]}
     )
+    assert "is all zeros" in cli("predict", folder, STORED / "photo.jpg")[2]
+
+
+def test_timms_older_key_for_the_labels(tmp_path):
+    folder = _edited("timm-vit", tmp_path, {"label_names": None, "labels": ["x", "y", "z"]})
+    assert vit_jax.load(folder).class_names == ["x", "y", "z"]
+
+
+def test_a_grey_model_computes_what_its_colour_twin_does_on_grey(tmp_path):
+    """timm makes one by summing the first filters over the channels."""
+    name = "patch_embed.proj.weight"
+    folder = _edited("timm-vit", tmp_path, {}, lambda old: {name: old[name].sum(1, keepdims=True)})
+    grey, colour = (vit_jax.load(x).predict(PIXELS[..., :1]) for x in (folder, STORED / "timm-vit"))
+    assert_close(grey, colour)
+
+
+@pytest.mark.parametrize(("winner", "accuracy"), [(0, 1), (1, 0), (2, 1)])
+def test_either_of_two_classes_with_one_name_counts(winner, accuracy, tmp_path):
+    names = {"id2label": {"0": "crane", "1": "bee", "2": "crane"}}
+    bias = {"classifier.bias": 99 * np.eye(3, dtype=np.float32)[winner]}
+    folder = _edited("vit", tmp_path, names, lambda old: bias)
+    write_photo(tmp_path / "photos" / "crane" / "a.png", 0)
+    assert vit_jax.evaluate(folder, tmp_path / "photos")["accuracy"] == accuracy
+
+
+def test_an_imported_resnet_records_its_true_depth(tmp_path):
+    vit_jax.export(STORED / "timm-resnet", tmp_path / "export")
+    model = json.loads((tmp_path / "export" / "model.json").read_text())["model"]
+    assert (model["depth"], model["bottleneck"]) == (2 + 3 * (1 + 2 + 1 + 1), True)
 
 
 def test_says_what_was_loaded_resized_and_left_out(cli):
@@ -106,7 +157,7 @@ def test_another_resolution():
     [
         ("vit", {"model_type": "swin"}, {}, "is a swin"),
         ("vit", {"hidden_act": "silu"}, {}, "activation cannot be 'silu'"),
-        ("vit", {"intermediate_size": 10**9}, {}, r"mlp\.down\.kernel is \(12, 8\)"),
+        ("vit", {"intermediate_size": 10**6}, {}, r"mlp\.down\.kernel is \(12, 8\)"),
         ("vit", {"num_hidden_layers": 10**9}, {}, "depth must be from 1 to 1,000"),
         ("vit", {"num_hidden_layers": 1000}, {}, r"lacks the tensor encoder\.layer\.2"),
         ("vit", {}, {"vit.layernorm.bias": None}, r"lacks the tensor layernorm\.bias"),
@@ -123,13 +174,7 @@ def test_another_resolution():
     ],
 )
 def test_refusals_name_the_cause(name, settings, tensors, message, tmp_path):
-    folder = shutil.copytree(STORED / name, tmp_path / name)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | settings))
-    weights = safetensors.numpy.load((folder / "model.safetensors").read_bytes()) | tensors
-    safetensors.numpy.save_file(
-        {k: v for k, v in weights.items() if v is not None}, folder / "model.safetensors"
-    )
+    folder = _edited(name, tmp_path, settings, lambda old: tensors)
     with pytest.raises(vit_jax.UserError, match=message):
         vit_jax.load(folder)
 

@@ -1,6 +1,7 @@
 """`study`, `compare` and `attention`, on a study of tiny runs."""
 
 import base64
+import json
 import shutil
 import statistics
 from html.parser import HTMLParser
@@ -13,8 +14,10 @@ from PIL import Image
 import vit_jax
 from tests.helpers import TINY, snapshot, write_photo
 from vit_jax.config.study import freeze_study
+from vit_jax.data.source import checksum
 from vit_jax.main import main
 from vit_jax.storage.arrays import Answers
+from vit_jax.storage.card import canonical
 from vit_jax.storage.run import Run
 
 STUDY = f"""
@@ -106,6 +109,10 @@ def test_unfinished_runs_other_data_and_hostile_names(studied, tmp_path, cli):
         file = tmp_path / "runs" / path
         file.write_text(file.read_text().replace(old, new))
 
+    record = json.loads((file := tmp_path / "runs" / evil / "run.json").read_text())
+    card = json.loads(file.with_name("model.json").read_text())
+    file.write_text(json.dumps(record | {"card_crc32": checksum(canonical(card))}))
+
     status, out, _ = cli("compare", tmp_path / "runs", f"--out={tmp_path}/new/page.html")
     page = Page(tmp_path / "new/page.html")
     assert status == 0 and not {"script", "b", "link"} & page.tags
@@ -132,6 +139,12 @@ def test_attention_draws_each_readable_image(run, kinds, studied, tmp_path, cli)
     assert status == 1 and "empty.png" in log
     names = {f"{stem}.{kind}.png" for stem in ("cat", "cat-2") for kind in kinds}
     assert {path.name for path in (tmp_path / "out").iterdir()} == names
+
+    command = "attention", model, tmp_path / "in" / "a", f"--out={tmp_path}/out"
+    assert cli(*command)[0] == 0  # it replaces its own pictures, and not the user's
+    mine = write_photo(tmp_path / "out" / f"cat.{kinds[0]}.png", 0)
+    before = mine.read_bytes()
+    assert "did not draw it" in cli(*command)[2] and mine.read_bytes() == before
 
 
 @pytest.mark.parametrize("name", ["vit_vs_resnet", "vit_vs_resnet:full"])

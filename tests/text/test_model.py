@@ -1,5 +1,6 @@
 import functools
 import itertools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,17 @@ from scipy.special import log_softmax
 
 from tests.helpers import assert_close, random_variables
 from vit_jax.config.loading import freeze, load_config
-from vit_jax.config.models import TranslatorConfig
+from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch
 from vit_jax.data.text.vocabulary import END, PAD, START
+from vit_jax.fast.execution import Execution
+from vit_jax.inference.decoder import Cache, decode_step
+from vit_jax.inference.search import beam_search
 from vit_jax.models.positions import sinusoidal
-from vit_jax.models.translator import Translator
-from vit_jax.text.problem import Translation
-from vit_jax.text.search import beam_search
+from vit_jax.models.translator.family import TranslatorConfig
+from vit_jax.models.translator.model import Translator
+from vit_jax.tasks.translation import Translation
+from vit_jax.training.gradients import differentiated
 from vit_jax.training.optimizer import schedule
 
 SOURCE = np.array([[4, 5, 6, 4, END], [6, 5, END, PAD, PAD]])
@@ -26,7 +31,11 @@ TARGET = np.array([[5, 4, END, PAD], [6, 6, 4, END]])
 def _model(placement="post", tied=True):
     config = TranslatorConfig(16, 2, 2, 24, placement, tie_embeddings=tied)
     network = Translator(config, 7)
-    return network, random_variables(network, SOURCE, TARGET), jax.jit(network.apply)
+    return (
+        network,
+        random_variables(network, SOURCE, TARGET),
+        jax.jit(functools.partial(network.apply, train=False)),
+    )
 
 
 @pytest.mark.torch
@@ -57,7 +66,9 @@ def test_the_positions_and_the_schedule_follow_the_paper():
 
 def test_the_base_model_has_the_layers_of_pytorchs():
     network = Translator(freeze(load_config("transformer_translate:base")).model, 100)
-    shapes = jax.eval_shape(network.init, jax.random.key(0), SOURCE, TARGET)
+    shapes = jax.eval_shape(
+        functools.partial(network.init, train=False), jax.random.key(0), SOURCE, TARGET
+    )
     # torch.nn.Transformer() has 44,140,544, with two last norms that post-norm does not need.
     assert sum(x.size for x in jax.tree.leaves(shapes)) == 44_140_544 - 4 * 512 + 100 * 512
 
@@ -75,11 +86,13 @@ def test_no_output_depends_on_a_later_token_or_on_padding():
 def test_the_loss_is_smoothed_and_a_fully_masked_row_gives_no_nan():
     network, variables, apply = _model(tied=False)
     source, weights = SOURCE * np.array([[1], [0]]), (TARGET != PAD) / np.float32(7)
-    gradients = jax.jit(jax.value_and_grad(Translation(network, 0.1).loss, has_aux=True))
-    (loss, _), grads = gradients(variables["params"], {}, Batch(source, TARGET, weights))
+    runner = types.SimpleNamespace(train=functools.partial(Execution().train, network))
+    gradients = jax.jit(differentiated(Translation(runner, Config(label_smoothing=0.1)).loss))
+    batch = Batch(source, TARGET, weights, seeds=np.zeros(2, np.uint32))
+    grads, metrics, _ = gradients(variables["params"], {}, {}, batch)
     wanted = 0.9 * np.eye(7)[TARGET] + 0.1 / 7
     losses = -(wanted * log_softmax(apply(variables, source, TARGET), axis=-1)).sum(-1)
-    assert loss == pytest.approx((losses * weights).sum(), rel=1e-5)
+    assert metrics["train_loss"] == pytest.approx((losses * weights).sum(), rel=1e-5)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(grads))
 
 
@@ -87,17 +100,14 @@ def test_the_loss_is_smoothed_and_a_fully_masked_row_gives_no_nan():
 @pytest.mark.parametrize("placement", ["pre", "post"])
 def test_cached_decoding_equals_uncached(placement):
     network, variables, apply = _model(placement)
-    memory = jax.jit(functools.partial(network.apply, method="encode"))(variables, SOURCE)
-
-    @jax.jit
-    def step(variables, caches, previous, position):
-        options = {"method": "step", "mutable": ["past", "source"]}
-        return network.apply(variables | caches, previous, position, 4, memory, **options)
-
-    caches, expected = {}, apply(variables, SOURCE, TARGET)
+    plain = functools.partial(network.apply, variables, train=False)
+    memory = jax.jit(functools.partial(plain, method="encode"))(SOURCE)
+    step = jax.jit(lambda previous, n, cache: decode_step(plain, previous, n, 4, memory, cache))
+    cache, expected = Cache({}, {}), apply(variables, SOURCE, TARGET)
     for n, previous in enumerate([np.full(2, START), *TARGET.T[:-1]]):
-        logits, caches = step(variables, caches, previous[:, None], jnp.int32(n))
-        assert_close(logits[:, 0], expected[:, n], 1e-5)
+        logits, cache = step(previous, jnp.int32(n), cache)
+        assert_close(logits, expected[:, n], 1e-5)
+    assert (len(cache.past), len(cache.source)) == (2, 4)
 
 
 def test_a_wide_beam_finds_what_trying_every_sentence_finds():
@@ -105,8 +115,9 @@ def test_a_wide_beam_finds_what_trying_every_sentence_finds():
     sentences = [[*words, END] for n in (0, 1) for words in itertools.product((4, 5, 6), repeat=n)]
     sentences += [list(words) for words in itertools.product((4, 5, 6), repeat=2)]
     targets = np.array([[*words, PAD][:2] for words in sentences])
-    search = jax.jit(functools.partial(beam_search, network), static_argnums=(2, 3))
-    for source, found in zip(SOURCE, search(variables, SOURCE, 4, 2), strict=True):
+    plain = functools.partial(network.apply, variables, train=False)
+    search = jax.jit(lambda source: beam_search(plain, source, 4, 2))
+    for source, found in zip(SOURCE, search(SOURCE), strict=True):
         logs = log_softmax(apply(variables, np.tile(source, (len(targets), 1)), targets), axis=-1)
         scores = (np.take_along_axis(logs, targets[..., None], -1)[..., 0] * (targets != PAD)).sum(
             1

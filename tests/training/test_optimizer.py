@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_close
 from vit_jax.config.schema import Config, OptimizerConfig
+from vit_jax.models.family import Layout
 from vit_jax.training.optimizer import make_optimizer, schedule
 
 pytestmark = pytest.mark.core
@@ -65,7 +66,7 @@ def test_three_clipped_and_decayed_steps(name, mask):
         optimizer=options, base_lr=0.1, weight_decay=0.3, grad_norm_clip=2.0, decay_type="linear"
     )
     optimizer, params, gradients = (
-        make_optimizer(config, 4),
+        make_optimizer(config, Layout(head=("head",)), 4),
         _random(0),
         [_random(n) for n in (1, 2, 3)],
     )
@@ -90,6 +91,11 @@ def test_warm_up_then_cosine():
     rates = schedule(Config(warmup_steps=3), 7)(np.arange(8))
     expected = [0.25, 0.5, 0.75, *(1 + np.cos(np.pi * np.arange(5) / 4)) / 2]
     np.testing.assert_allclose(rates, expected, atol=1e-6)
+
+
+def test_warm_up_then_the_inverse_square_root():
+    rates = schedule(Config(warmup_steps=3, decay_type="rsqrt"), 100)(np.array([0, 2, 3, 15, 99]))
+    np.testing.assert_allclose(rates, [1 / 4, 3 / 4, 1, 1 / 2, 1 / 5], rtol=1e-6)
 
 
 @given(st.integers(1, 63), st.none() | st.integers(0, 1000), st.sampled_from(["cosine", "linear"]))

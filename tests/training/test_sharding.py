@@ -11,18 +11,18 @@ import vit_jax
 from tests.helpers import (
     TINY,
     assert_close,
+    card_for,
     first_devices,
-    problem_without_data,
     rows,
+    task_for,
     tiny_config,
 )
-from vit_jax.cli.plan import bytes_a_device
+from vit_jax.api.training import make_job
+from vit_jax.cli.plan import bytes_per_device
 from vit_jax.config.loading import default_config, freeze
-from vit_jax.fast import Execution
-from vit_jax.models.kernels import Kernels
+from vit_jax.fast.execution import Execution
 from vit_jax.system import parallel
-from vit_jax.training.images import ImageProblem
-from vit_jax.training.trainer import Trainer
+from vit_jax.tasks.image_feed import ImageSchedule
 
 
 def _losses(kind, devices, sharding, plain=False):
@@ -30,14 +30,15 @@ def _losses(kind, devices, sharding, plain=False):
     config.augment.update(cutout=3, mixup=0.4)
     if kind == "vit":
         config.model.dropout = 0.1
-    problem = ImageProblem.open(freeze(config), first_devices(devices))
-    if plain:  # as on an accelerator, where the compiler splits the work
-        problem.execution, problem._network = Execution(Kernels()), problem.card.network()
-    trainer = Trainer(problem)
-    state = trainer.initial_state()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parallel, "make_mesh", lambda batch=None: first_devices(devices))
+        if plain:  # as on an accelerator, where the compiler splits the work
+            patch.setattr("vit_jax.inference.runner.choose", lambda *args: Execution())
+        method = make_job(freeze(config)).method
+    state = method.initial_state()
     kernel = state.params["head"]["kernel"]
     assert kernel.addressable_data(0).size * (devices if sharding == "fsdp" else 1) == kernel.size
-    return [float(m["train_loss"]) for _, _, m in trainer.steps(state, problem.batches(0), 0)]
+    return [float(step.metrics["train_loss"]) for step in method.steps(state, 0)]
 
 
 @pytest.mark.parametrize("kind", ["vit", "resnet"])
@@ -50,9 +51,11 @@ def test_every_layout_gives_the_same_curve(kind):
 
 def test_the_state_on_each_device_falls_as_one_over_n():
     config = freeze(default_config("ViT-L/16"), {"model.depth": "1", "sharding": "fsdp"})
-    problem = problem_without_data(config, 224, 1000, mesh=first_devices(4))
-    usage = bytes_a_device(problem, accum_steps=1)
-    whole = 3 * 4 * problem.card.parameters  # the weights and Adam's two moments
+    card = card_for(config.model, (224, 224, 3), 1000)
+    usage = bytes_per_device(
+        task_for(card, config), ImageSchedule(config, card, 1000), accum_steps=1
+    )
+    whole = 3 * 4 * card.parameters  # the weights and Adam's two moments
     assert usage["weights"] + usage["optimizer"] == pytest.approx(whole / 4, rel=0.01)
     assert usage["batch"] == pytest.approx(128 * 224 * 224 * 3 / 4, rel=0.01)
 
@@ -85,7 +88,8 @@ def test_plan_finds_the_fewest_parts_that_fit_and_writes_nothing(cli, tmp_path, 
     whole = json.loads(cli(*command, "--json", "--memory=1GB")[1])
     total = whole["bytes_per_device"]["total"]
     assert whole["accum_steps"] == 1
-    assert whole["bytes_per_device"]["optimizer"] == pytest.approx(8 * whole["parameters"], abs=99)
+    trained = whole["parameters"] - 2 * 2 * 4  # the whitening filters are fixed
+    assert whole["bytes_per_device"]["optimizer"] == pytest.approx(8 * trained, abs=20)
 
     status, out, _ = cli(*command, f"--memory={0.9 * total / 1000:.0f}kB")
     parts = int(out.split("--config.accum_steps=")[1].split()[0])

@@ -3,49 +3,48 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from tests.helpers import assert_close, problem_without_data, random_network, tiny_trainer
+from tests.helpers import assert_close, card_for, random_network, task_for, tiny_job
 from vit_jax.config.loading import freeze, load_config
-from vit_jax.config.models import ViTConfig
-from vit_jax.config.schema import AugmentConfig
+from vit_jax.config.schema import AugmentConfig, Config
 from vit_jax.data.loader import Batch, Order
-from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.training.tasks import ImageClassification
+from vit_jax.models.vit.family import ViTConfig
+from vit_jax.tasks.image_feed import ImageSchedule
 
-PREPROCESSING = Preprocessing(8, 8, (0.2, 0.4, 0.6), (0.5, 0.25, 0.1))
+CARD = card_for(ViTConfig(8, 1, 2))
 
 
 def test_the_loss_is_smoothed_cross_entropy_on_normalised_pixels():
-    network, variables, _ = random_network(ViTConfig(8, 1, 2))
+    network, variables, _ = random_network(CARD.model)
     pixels = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
     labels, weights = np.array([4, 0, 2]), np.float32([0.5, 0.5, 0])
-    task = ImageClassification(network, PREPROCESSING, AugmentConfig(), 0.1, (8, 8))
-    batch = jax.jit(task.prepare)(jax.random.key(0), Batch(pixels, labels, weights))
-    assert_close(batch.inputs, (pixels / 255 - PREPROCESSING.mean) / PREPROCESSING.std, 1e-6)
-    logs = log_softmax(jax.jit(network.apply)(variables, batch.inputs).logits, axis=1)
+    task = task_for(CARD, Config(label_smoothing=0.1), plain=True)
+    batch = Batch(pixels, labels, weights, seeds=np.zeros(3, np.uint32))
+    batch = jax.jit(task.prepare)(jax.random.key(0), batch)
+    assert_close(batch.inputs, (pixels / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.4], 1e-6)
+    logs = log_softmax(jax.jit(network.apply)(variables, batch.inputs), axis=1)
     expected = -(0.9 * logs[range(3), labels] + 0.1 * logs.mean(1)) @ weights
-    assert jax.jit(task.loss)(variables["params"], {}, batch)[0] == pytest.approx(
-        expected, rel=1e-5
-    )
+    loss, _, metrics = jax.jit(task.loss)(variables["params"], {"params": {}}, {}, batch)
+    assert loss == pytest.approx(expected, rel=1e-5)
+    assert metrics["train_accuracy"] == (logs.argmax(1) == labels) @ weights
 
 
 def test_alternating_flips_show_each_image_both_ways_in_two_epochs():
-    network, _, _ = random_network(ViTConfig(8, 1, 2))
-    task = ImageClassification(network, PREPROCESSING, AugmentConfig(flip="alternate"), 0, (8, 8))
+    task = task_for(CARD, Config(augment=AugmentConfig(flip="alternate")))
     pixels = np.broadcast_to(np.arange(8, dtype=np.uint8)[:, None], (12, 8, 8, 3))
     indices, epochs = Order(6, 12, 0).at(0)
-    batch = Batch(pixels, indices, np.ones(12), indices + epochs)
+    batch = Batch(pixels, indices, np.ones(12), (indices + epochs) % 2)
     images = np.asarray(jax.jit(task.prepare)(jax.random.key(0), batch).inputs)
     flipped = images[:, 0, 0, 0] > images[:, 0, -1, 0]
     assert sorted(indices[flipped]) == list(range(6))
 
 
 def test_the_step_donates_its_state_and_averages_its_weights():
-    trainer = tiny_trainer(ema=0.15)
-    state = first = trainer.initial_state()
+    method = tiny_job(ema=0.15).method
+    state = first = method.initial_state()
     average = jax.tree.map(lambda x: np.array(x.copy()), state.params)
-    steps = trainer.steps(state, trainer.problem.batches(0), 0)
+    steps = method.steps(state, 0)
     for decay in (0.1, 0.15, 0.15):
-        _, state, _ = next(steps)
+        state = next(steps).state
         average = jax.tree.map(
             lambda a, p, d=decay: d * a + (1 - d) * np.array(p), average, state.params
         )
@@ -54,19 +53,23 @@ def test_the_step_donates_its_state_and_averages_its_weights():
 
 
 def test_flops_follow_the_image_size_of_each_step():
-    problem = tiny_trainer(augment__scales=(0.5, 0.75, 1.0), total_steps=10).problem
-    assert [problem.task_at(step).size[0] for step in range(10)] == [14] * 3 + [21] * 3 + [28] * 4
+    feed = tiny_job(augment__scales=(0.5, 0.75, 1.0), total_steps=10).method.feed
+    assert [batch.resolution[0] for batch in feed.batches(0)] == [14] * 3 + [21] * 3 + [28] * 4
 
     def by_hand(patches):
         tokens = patches + 1
         return 6 * 16 * (patches * 49 * 16 + tokens * (6 * 16**2 + 2 * tokens * 16) + 16 * 10)
 
-    assert problem.flops(3) == 3 * by_hand(4)
-    assert problem.flops(10) == 3 * by_hand(4) + 3 * by_hand(9) + 4 * by_hand(16)
+    assert feed.flops(3) == 3 * by_hand(4)
+    assert feed.flops(10) == 3 * by_hand(4) + 3 * by_hand(9) + 4 * by_hand(16)
+
+    budget = 7.9 * (by_hand(4) + by_hand(16))  # seven whole steps at each size, and no more
+    feed = tiny_job(augment__scales=(0.5, 1.0), total_steps=None, total_flops=budget).method.feed
+    assert (feed.total_steps, feed.flops(14)) == (14, 7 * (by_hand(4) + by_hand(16)))
 
 
 @pytest.mark.parametrize("name", ["vit_cifar", "vit_cifar:conv", "resnet_cifar"])
 def test_the_default_recipes_keep_to_their_budget(name):
     config = freeze(load_config(name))
-    problem = problem_without_data(config, 32, examples=round(50_000 * (1 - config.val_fraction)))
-    assert 0.9e14 < problem.flops(problem.total_steps) <= 1e14
+    schedule = ImageSchedule(config, card_for(config.model, (32, 32, 3), 10), 48_000)
+    assert 0.9e14 < schedule.flops(schedule.total_steps) <= 1e14

@@ -1,17 +1,21 @@
 """A trained model with its preprocessing and class names: what `vit_jax.load` gives."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import jax
+import flax.linen as nn
 import numpy as np
 from PIL import Image
 
-from vit_jax.analysis import tensors
+from vit_jax.api.models import Model, source_and_module
 from vit_jax.data.source import Picture, Pictures
+from vit_jax.inference import analysis
+from vit_jax.inference.runner import BATCH
+from vit_jax.models.tracing import Tree
 from vit_jax.system.errors import UserError
-from vit_jax.training.evaluation import BATCH, Runner
-from vit_jax.training.state import Tree
+
+Images = Picture | Iterable[Picture]
 
 
 class Classifier:
@@ -20,58 +24,120 @@ class Classifier:
     An image is a path, a Pillow image, or a uint8 array [height, width, channels] of any size.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, model: Model) -> None:
+        self._model, self._task = model, model.image_task
+        self._card = self._task.runner.card
 
     @property
     def class_names(self) -> list[str]:
-        return list(self._runner.card.class_names)
+        """In the order of the model's outputs."""
+        return list(self._card.class_names)
+
+    @property
+    def module(self) -> nn.Module:
+        """The plain Flax module, `(images, train) -> logits`."""
+        return self._card.network
 
     @property
     def variables(self) -> Tree:
         """The Flax variables: `params`, and `batch_stats` for a model with BatchNorm."""
-        return self._runner.variables
+        return self._model.variables
 
-    def predict(self, images: Picture | Iterable[Picture]) -> np.ndarray:
-        """Probabilities [images, classes], in the order of `class_names`."""
-        return np.concatenate([self._runner.probabilities(x) for x in self._fitted(images)])
+    def preprocess(self, images: Images) -> np.ndarray:
+        """Resizes and normalises: float32 [images, height, width, channels], for `module`.
 
-    def features(self, images: Picture | Iterable[Picture]) -> np.ndarray:
-        """What the head sees: [images, width]."""
-        return np.concatenate([self._runner.outputs(x).features for x in self._fitted(images)])
+        Example:
+          >>> m = vit_jax.load(workdir)
+          >>> logits = m.module.apply(m.variables, m.preprocess(images), train=False)
+          >>> np.allclose(jax.nn.softmax(logits), m.predict(images), atol=1e-5)
+          True
+        """
+        pixels: Any = np.concatenate([*self._fitted(images)])
+        return np.array(self._card.preprocessing.normalize(pixels))
+
+    def predict(self, images: Images) -> np.ndarray:
+        """Returns probabilities [images, classes], in the order of `class_names`.
+
+        Example:
+          >>> vit_jax.load(workdir).predict(np.zeros((2, 50, 70, 3), np.uint8)).shape
+          (2, 10)
+        """
+        return np.concatenate([self._task.predict(self.variables, x) for x in self._fitted(images)])
+
+    def features(self, images: Images) -> np.ndarray:
+        """Returns what the last layer sees: [images, width].
+
+        Example:
+          >>> vit_jax.load(workdir).features(np.zeros((28, 28), np.uint8)).shape
+          (1, 16)
+        """
+        outputs = (self._task.runner.outputs(self.variables, x) for x in self._fitted(images))
+        return np.concatenate([output.features for output in outputs])
 
     def inspect(self, image: Picture) -> dict[str, np.ndarray]:
-        """The tensors on the way from one image to its `logits`, and the resized `pixels`.
+        """Returns the tensors on the way from one image to its `logits`, and the resized `pixels`.
 
         A ViT with n tokens gives `tokens` [layers + 1, n, width], before and after each block;
         `query`, `key` and `value` [layers, heads, n, size]; `attention` [layers, heads, n, n]; and
         `rollout` [rows, columns]. A class token comes first. A ResNet gives its last `feature_map`,
         and `grad_cam` [rows, columns] for the most likely class.
-        """
-        card = self._runner.card
-        pixels = card.preprocessing.fit(image)
-        return {"pixels": pixels, **jax.device_get(tensors.trace(card, self.variables, pixels))}
 
-    def _fitted(self, images: Picture | Iterable[Picture]) -> Iterable[np.ndarray]:
-        pictures, fit = _as_pictures(images), self._runner.card.preprocessing.fit_all
+        Example:
+          >>> vit_jax.load(workdir).inspect(images[0])["attention"].shape
+          (1, 2, 17, 17)
+        """
+        pixels = self._card.preprocessing.fit(image)
+        return {"pixels": pixels, **analysis.inspect(self._card, self.variables, pixels)}
+
+    def _fitted(self, images: Images) -> Iterator[np.ndarray]:
+        preprocessing = self._card.preprocessing
+        pictures = _as_pictures(images, channels=preprocessing.shape[-1])
         if not len(pictures):
             raise UserError("No images were given.")
-        return (fit(pictures[n : n + 4 * BATCH]) for n in range(0, len(pictures), 4 * BATCH))
+        starts = range(0, len(pictures), 4 * BATCH)
+        return (preprocessing.fit_all(pictures[n : n + 4 * BATCH]) for n in starts)
 
 
-def load(model: str | os.PathLike[str], *, image_size: int | None = None) -> Classifier:
+def load(
+    source: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    model: Any = None,
+    image_size: int | None = None,
+) -> Classifier:
     """Loads a model with its class names and preprocessing. It needs no dataset or config.
 
     Args:
-      model: a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or a `.npz`.
+      source: a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or a `.npz`.
+      model: your own Flax module, if the run trained one. No code is stored with a run.
       image_size: another resolution than the model's own.
+
+    Example:
+      >>> vit_jax.load(workdir).class_names[:2]
+      ['T-shirt/top', 'Trouser']
     """
-    return Classifier(Runner.open(model, image_size))
+    return Classifier(Model.open(*source_and_module(source, model), image_size))
 
 
-def _as_pictures(images: Picture | Iterable[Picture]) -> Pictures:
-    if isinstance(images, np.ndarray | jax.Array):
-        array = np.asarray(images)
-        is_one = array.ndim < 3 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4))
-        return [array] if is_one else array
-    return [images] if isinstance(images, str | bytes | os.PathLike | Image.Image) else list(images)
+def as_model(source: Any, model: Any) -> Model:
+    """For the functions that take what `load` takes, or its result."""
+    source, module = source_and_module(source, model)
+    return source._model if isinstance(source, Classifier) else Model.open(source, module)
+
+
+def _as_pictures(images: Any, channels: int) -> Pictures:
+    if isinstance(images, str | bytes | os.PathLike | Image.Image):
+        return [images]
+    if not hasattr(images, "__array__"):
+        return list(images)
+    array = np.asarray(images)
+    if array.dtype.kind in "OU":  # of paths, as from a DataFrame's column
+        return array.ravel().tolist()
+    if array.ndim < 3 or (array.ndim == 3 and array.shape[-1] in (1, 3, 4)):
+        return [array]
+    if array.ndim == 3 and len(array) == channels == 3:
+        raise UserError(
+            f"An array of shape {list(array.shape)} may be one colour image or three grey ones. "
+            "Pass images.transpose(1, 2, 0) for the first, or images[..., None] for the second."
+        )
+    return array

@@ -4,23 +4,20 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.special import softmax
 
-from vit_jax.analysis import tensors
-from vit_jax.config.models import ViTConfig
+from vit_jax.api.models import Model
 from vit_jax.data.decoding import Unreadable
 from vit_jax.data.own.listing import expand
+from vit_jax.inference import analysis
+from vit_jax.models.tracing import Tree
 from vit_jax.report import drawing, overlays
 from vit_jax.report.page import unique_stem
-from vit_jax.storage.card import ModelCard
-from vit_jax.storage.run import Run
-from vit_jax.system import files, terminal
+from vit_jax.system import files, runtime
 from vit_jax.system.errors import UserError
-from vit_jax.text.interpreter import Interpreter
-from vit_jax.training.evaluation import Runner
+from vit_jax.tasks.images import ImageTask
+from vit_jax.tasks.translation import Translation
 
 Drawn = Iterator[tuple[str, Figure | None]]  # by file name; None stands for an input that failed
 
@@ -29,54 +26,58 @@ log = logging.getLogger(__name__)
 
 def command(model: str, inputs: Sequence[str], out: str) -> int:
     """Returns 1 if some file could not be read, after drawing all the others."""
-    status, draw = 0, _sentences if Run.of_model(model).holds_text() else _images
+    runtime.configure()
+    opened, status = Model.open(model), 0
+    if isinstance(opened.task, Translation):
+        drawn = _sentences(opened.task, opened.variables, inputs)
+    else:
+        drawn = _images(opened.image_task, opened.variables, inputs)
     with drawing.styled():
-        for name, figure in draw(model, inputs):
+        for name, figure in drawn:
             if figure is None:
                 status = 1
                 continue
             files.resolve(out).mkdir(parents=True, exist_ok=True)
-            with files.atomic_write(files.resolve(out) / f"{name}.png") as file:
-                file.write(drawing.encoded(figure, "png"))
+            drawing.save_png(figure, files.resolve(out) / f"{name}.png")
             print(f"{out.rstrip('/')}/{name}.png")
     return status
 
 
-def _images(model: str, inputs: Sequence[str]) -> Drawn:
-    paths, runner, taken = expand(inputs), Runner.open(model), set[str]()
-    card, variables = runner.card, runner.variables
-    if not isinstance(card.model, ViTConfig):
-        runner.require_head()
-    for path in paths:
+def _images(task: ImageTask, variables: Tree, inputs: Sequence[str]) -> Drawn:
+    taken = set[str]()
+    for path in expand(inputs):
         try:
-            pixels = card.preprocessing.fit(path)
+            pixels = task.runner.card.preprocessing.fit(path)
         except Unreadable as error:
-            log.warning(terminal.printable(str(error)))
+            log.warning(error)
             yield path, None
             continue
         stem = unique_stem(Path(path).stem, taken)
-        found = jax.device_get(tensors.trace(card, variables, pixels))
-        yield from ((f"{stem}.{kind}", figure) for kind, figure in _figures(card, pixels, found))
+        yield from ((f"{stem}.{kind}", x) for kind, x in _figures(task, variables, pixels))
 
 
-def _figures(card: ModelCard, pixels: np.ndarray, found: dict[str, np.ndarray]) -> Drawn:
-    answer = "the image"
+def _figures(task: ImageTask, variables: Tree, pixels: np.ndarray) -> Drawn:
+    card, answer = task.runner.card, "the image"
+    inspected = analysis.inspect(card, variables, pixels)
+    if not (heat_maps := card.model.heat_maps(inspected)):
+        task.require_head()
+        raise UserError(f"A {card.model.title} has no attention maps to draw.")
     if card.class_names:
-        odds = softmax(found["logits"])
-        answer = f"{drawing.label(card.class_names[odds.argmax()], 30)}: {odds.max():.0%}"
-    if not isinstance(card.model, ViTConfig):
-        yield "gradcam", overlays.beside_image(pixels, found["grad_cam"], answer, "Grad-CAM")
-        return
-    who = "all patches, on average" if card.model.pool == "average" else "the class token"
-    heats = np.asarray(tensors.read_by_head(found["attention"], card))
-    yield "heads", overlays.by_head(pixels, heats, f"Attention of {who}")
-    yield "rollout", overlays.beside_image(pixels, found["rollout"], answer, "attention rollout")
+        best = task.prediction(np.asarray(task.activate(inspected["logits"])), top=1)
+        answer = f"{drawing.label(best['label'], 30)}: {best['probability']:.0%}"
+    for name, title, values in heat_maps:
+        if values.ndim == 2:
+            yield name, overlays.beside_image(pixels, values, answer, title)
+        else:
+            yield name, overlays.by_head(pixels, values, title)
 
 
-def _sentences(model: str, inputs: Sequence[str]) -> Drawn:
-    (interpreter, variables), taken = Interpreter.open(model), set[str]()
+def _sentences(task: Translation, variables: Tree, inputs: Sequence[str]) -> Drawn:
+    taken = set[str]()
     for line in inputs:
         if not line.strip() or (len(line) < 200 and Path(line).exists()):
-            raise UserError(f"{model} translates text. Give it sentences in quotes, not {line!r}.")
-        source, target, weights = interpreter.alignment(variables, line)
+            raise UserError(
+                f"This model translates text. Give it sentences in quotes, not {line!r}."
+            )
+        source, target, weights = task.translator.alignment(variables, line)
         yield unique_stem(line[:40], taken), overlays.word_map(source, target, weights.mean((0, 1)))

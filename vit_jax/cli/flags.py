@@ -1,8 +1,10 @@
 """Each command's flags. Their names are the arguments of its `command` function."""
 
 import argparse
-import re
+import contextlib
 from collections.abc import Callable
+
+import humanfriendly
 
 Add = Callable[[str, str], argparse.ArgumentParser]  # makes a command from its name and summary
 
@@ -48,11 +50,13 @@ def using(add: Add) -> None:
     styles = predict.add_mutually_exclusive_group()
     for style in ("csv", "json"):
         options = {"dest": "style", "action": "store_const", "const": style, "default": "table"}
-        styles.add_argument(f"--{style}", help="print one line an image", **options)  # type: ignore[arg-type]
+        styles.add_argument(f"--{style}", help="print one line per image", **options)  # type: ignore[arg-type]
 
     translate = add("translate", "translate text, line for line")
     translate.add_argument("model", help="the workdir of a translation run")
-    translate.add_argument("file", nargs="?", help="a sentence a line (default: standard input)")
+    translate.add_argument(
+        "file", nargs="?", help="one sentence per line (default: standard input)"
+    )
     translate.add_argument("--beam", type=_count, help="hypotheses to keep (default: 4)")
 
     export = add("export", "write a model for use elsewhere, and check what was written")
@@ -91,7 +95,8 @@ def _count(text: str) -> int:
 
 
 def _bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?)?", text.lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"must be a size such as 16GB or 512MiB, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or "g"))
+    """A bare number is in gigabytes."""
+    with contextlib.suppress(humanfriendly.InvalidSize):
+        if size := humanfriendly.parse_size(text + "GB" * text[-1:].isdecimal()):
+            return size
+    raise argparse.ArgumentTypeError(f"must be a size such as 16GB or 512MiB, not {text!r}")

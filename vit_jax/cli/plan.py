@@ -9,20 +9,21 @@ import math
 from collections.abc import Callable, Mapping
 
 import jax
-import numpy as np
+from humanfriendly import format_size
+from jax.sharding import Mesh
 
-from vit_jax.cli import summary
-from vit_jax.cli.train import open_problem
+from vit_jax.api.training import set_up
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import Config
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.source import ArraySource, Splits
-from vit_jax.storage.card import ModelCard
-from vit_jax.system import parallel, terminal
+from vit_jax.models.card import Card, ImageCard
+from vit_jax.models.family import ImageFamily
+from vit_jax.run import summary
+from vit_jax.system import parallel, runtime, terminal
 from vit_jax.system.errors import DataUnavailable, UserError
-from vit_jax.training.images import ImageProblem
-from vit_jax.training.problem import Problem
-from vit_jax.training.trainer import Trainer
+from vit_jax.tasks.image_feed import ImageSchedule
+from vit_jax.tasks.task import Task, task_named
+from vit_jax.training.descent import Schedule, Trainer, describe
 
 _ASSUMED_CLASSES = 1000
 
@@ -33,39 +34,45 @@ def command(config: str, overrides: Mapping[str, str], memory: int | None, as_js
     frozen = freeze(load_config(config), overrides)
     if frozen.finetune.probe:
         raise UserError("A probe takes no training steps to plan. Try configs/finetune.py:full.")
-    problem, has_data = _open(frozen)
-    memory = memory or (problem.mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
+    runtime.configure()
+    mesh = parallel.make_mesh(frozen.batch // frozen.accum_steps)
+    card, schedule = _sizes(frozen, mesh)
+    task_type = task_named(card.task)
+    task = task_type(task_type.runner_type(card, mesh, frozen.dtype, frozen.remat), frozen)
+    memory = memory or (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
 
     @functools.cache
     def needs(accum_steps: int) -> dict[str, int]:
         log.info(f"Compiling the step for accum_steps={accum_steps}.")
-        return bytes_a_device(problem, accum_steps)
+        return bytes_per_device(task, schedule, accum_steps)
 
-    plan = {
-        "parameters": problem.card.parameters,
-        "devices": problem.mesh.size,
-        "train_flops": problem.flops(problem.total_steps) if has_data else None,
-        "step_flops": problem.flops(problem.total_steps) // problem.total_steps,
+    flops = schedule.flops(schedule.total_steps)
+    plan: dict = {
+        "parameters": card.parameters,
+        "devices": mesh.size,
+        "train_flops": flops if schedule.examples else None,
+        "step_flops": flops // schedule.total_steps,
         "bytes_per_device": needs(frozen.accum_steps),
     }
     if memory:
-        share = frozen.batch // problem.mesh.size
+        share = frozen.batch // mesh.size
         plan["accum_steps"] = _fewest_parts(share, lambda parts: needs(parts)["total"] <= memory)
     if as_json:
         print(json.dumps(plan))
         return
-    lines = [summary.device_line(problem), summary.model_line(problem)]
-    lines += [f"Training  {summary.steps(problem)}"] if has_data else []
-    lines += [f"A step    {plan['step_flops']:.2e} FLOPs, for {frozen.batch} {problem.unit}", ""]
-    rows = [[name, _size(count)] for name, count in plan["bytes_per_device"].items()]
+    lines = [summary.device_line(frozen, task.runner), summary.model_line(frozen, task.runner)]
+    lines += [f"Training  {describe(schedule, frozen.batch)}"] if schedule.examples else []
+    lines += [f"A step    {plan['step_flops']:.2e} FLOPs, for {frozen.batch} {task.unit}", ""]
+    rows = [[name, format_size(count)] for name, count in plan["bytes_per_device"].items()]
     lines.append(terminal.table([["memory", "on each device"], *rows]))
     print("\n".join([*lines, "", _advice(memory, plan.get("accum_steps"))]))
 
 
-def bytes_a_device(problem: Problem, accum_steps: int) -> dict[str, int]:
+def bytes_per_device(task: Task, schedule: Schedule, accum_steps: int) -> dict[str, int]:
     """Read from the compiled step. The state is updated in place, so it counts once."""
-    trainer = Trainer(problem, accum_steps)
-    compiled = trainer.trace().lower().compile()
+    config = dataclasses.replace(task.config, accum_steps=accum_steps)
+    trainer = Trainer(config, task.runner, task, schedule.total_steps)
+    compiled = trainer.trace(schedule.largest_batch()).lower().compile()
     usage, layout = compiled.memory_analysis(), compiled.input_shardings[0][0]
     assert usage is not None
     sizes = jax.tree.map(
@@ -83,21 +90,20 @@ def bytes_a_device(problem: Problem, accum_steps: int) -> dict[str, int]:
     }
 
 
-def _open(config: Config) -> tuple[Problem, bool]:
+def _sizes(config: Config, mesh: Mesh) -> tuple[Card, Schedule]:
     """A plan needs only the images' size, so it can do without a dataset that is not here yet."""
     try:
-        return open_problem(config), True
+        setup = set_up(config, mesh)
+        return setup.card, setup.feed
     except DataUnavailable as error:
-        if not config.image_size or config.pretrained:
+        if not config.image_size or config.pretrained or not isinstance(config.model, ImageFamily):
             raise
         log.warning(f"{error}\nThis plan assumes colour images in {_ASSUMED_CLASSES:,} classes.")
     neutral, names = (0.5,) * 3, tuple(map(str, range(_ASSUMED_CLASSES)))
     preprocessing = Preprocessing(config.image_size, config.image_size, neutral, neutral)
-    card = ModelCard(config.image_model, names, preprocessing)
-    blank = ArraySource(np.zeros((1, *preprocessing.shape), np.uint8), np.zeros(1, np.int32))
-    config = dataclasses.replace(config, total_steps=len(config.augment.scales))
-    mesh = parallel.make_mesh(config.batch // config.accum_steps)
-    return ImageProblem(config, mesh, card, Splits(blank, blank, blank)), False
+    card = ImageCard(config.model, names, preprocessing)
+    one_step_each = dataclasses.replace(config, total_steps=len(config.augment.scales))
+    return card, ImageSchedule(one_step_each, card, examples=0)
 
 
 def _fewest_parts(examples: int, fits: Callable[[int], bool]) -> int | None:
@@ -113,12 +119,8 @@ def _advice(memory: int | None, accum_steps: int | None) -> str:
     if not memory:
         return "Give --memory, as in --memory=16GB, for the accum_steps that would fit."
     if accum_steps:
-        return f"--config.accum_steps={accum_steps} fits in {_size(memory)}."
+        return f"--config.accum_steps={accum_steps} fits in {format_size(memory)}."
     return (
-        f"No accum_steps fits in {_size(memory)}. Try --config.remat=true, "
+        f"No accum_steps fits in {format_size(memory)}. Try --config.remat=true, "
         "--config.sharding=fsdp on more devices, or a smaller model."
     )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

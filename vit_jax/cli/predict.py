@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.api.models import Model
 from vit_jax.data.decoding import Unreadable
 from vit_jax.data.own.listing import expand
 from vit_jax.data.preprocessing import decoders
-from vit_jax.system import terminal
-from vit_jax.training.evaluation import BATCH, Runner
+from vit_jax.inference.runner import BATCH
+from vit_jax.system import runtime, terminal
 
 Row = dict[str, Any]
 
@@ -24,23 +25,24 @@ log = logging.getLogger(__name__)
 def command(model: str, images: Sequence[str], top: int, style: str) -> int:
     """Returns 1 if some file could not be read, after predicting all the others."""
     paths, failures = expand(images), list[str]()
-    runner = Runner.open(model)
-    runner.require_head()
-    rows = _rows(runner, paths, top, failures)
+    runtime.configure()
+    opened = Model.open(model)
+    opened.image_task.require_head()
+    rows = _rows(opened, paths, top, failures)
     {"table": _print_table, "csv": _print_csv, "json": _print_json}[style](rows)
     if failures:
         log.warning(f"{len(failures):,} of {len(paths):,} files could not be read.")
     return 1 if failures else 0
 
 
-def _rows(runner: Runner, paths: list[str], top: int, failures: list[str]) -> Iterator[Row]:
-    names = runner.card.class_names
+def _rows(model: Model, paths: list[str], top: int, failures: list[str]) -> Iterator[Row]:
+    task = model.image_task
 
     def fit(path: str) -> np.ndarray | None:
         try:
-            return runner.card.preprocessing.fit(path)
+            return task.runner.card.preprocessing.fit(path)
         except Unreadable as error:
-            log.warning(terminal.printable(str(error)))
+            log.warning(error)
             failures.append(path)
             return None
 
@@ -51,12 +53,8 @@ def _rows(runner: Runner, paths: list[str], top: int, failures: list[str]) -> It
         if not readable:
             continue
         images = np.stack([pixels for _, pixels in readable])
-        for (path, _), odds in zip(readable, runner.probabilities(images), strict=True):
-            best = [
-                {"label": names[index], "index": int(index), "probability": float(odds[index])}
-                for index in np.argsort(-odds, kind="stable")[:top]
-            ]
-            yield {"path": path, **best[0], "top": best}
+        for (path, _), outputs in zip(readable, task.predict(model.variables, images), strict=True):
+            yield {"path": path, **task.prediction(outputs, top)}
 
 
 def _print_json(rows: Iterable[Row]) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import jax
 
-from vit_jax.cli.compare import described
-from vit_jax.cli.train import default_workdir, located, run_training
+from vit_jax.api.reports import described
+from vit_jax.api.training import located, run_training
+from vit_jax.cli.train import default_workdir
 from vit_jax.config.loading import load_config
 from vit_jax.config.study import freeze_study
 from vit_jax.report import page, records

@@ -5,16 +5,26 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from vit_jax.api.models import Model
 from vit_jax.data.text.pairs import lines_of, read_lines
-from vit_jax.text.interpreter import BEAM, Interpreter
+from vit_jax.inference.text import BEAM
+from vit_jax.system import runtime
+from vit_jax.system.errors import UserError
+from vit_jax.tasks.translation import Translation
 
 
 def command(model: str, file: str | None, beam: int | None) -> None:
-    interpreter, variables = Interpreter.open(model)
+    runtime.configure()
+    opened = Model.open(model)
+    if not isinstance(opened.task, Translation):
+        raise UserError(
+            f"{model} is not a translation run. Train one with "
+            "--config=configs/transformer_translate.py, or use predict for images."
+        )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     for lines in _input(file):
-        for line in interpreter.translate(variables, lines, beam or BEAM):
+        for line in opened.task.translator.translate(opened.variables, lines, beam or BEAM):
             print(line, flush=True)
 
 

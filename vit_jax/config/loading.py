@@ -2,19 +2,21 @@
 
 import dataclasses
 import inspect
+import json
 import os
 import re
 import runpy
 import traceback
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.models import MODELS
-from vit_jax.config.parsing import field_types, from_flag, parse
-from vit_jax.config.schema import Config
+from vit_jax.config.models import ModelConfig, named_model
+from vit_jax.config.parsing import field_types, flatten, from_flag, parse
+from vit_jax.config.schema import FREE_FIELDS, LATER_FIELDS, Config
 from vit_jax.system.errors import UserError, suggestion
 
 
@@ -23,17 +25,24 @@ def default_config(model: str = "vit") -> ConfigDict:
 
     Args:
       model: `vit`, `resnet`, `translator`, or a named size such as `ViT-B/16` or `ResNet-50`.
+
+    Example:
+      >>> config = vit_jax.default_config("ViT-S/16")
+      >>> config.model.width, config.batch
+      (384, 128)
     """
-    if model not in MODELS:
-        raise UserError(f"There is no model {model!r}. {suggestion(model, MODELS)}")
     # Types are checked by `parse`, which also takes 1e3 for an int and None for an option.
-    return _as_config_dict(dataclasses.asdict(Config(model=MODELS[model]))).lock()
+    return _as_config_dict(dataclasses.asdict(Config(model=named_model(model)))).lock()
 
 
 def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
     """Runs a config file, given as `path/to/file.py` or `path/to/file.py:preset`.
 
     The shipped configs are also found as `configs/NAME.py` or `NAME`, from any folder.
+
+    Example:
+      >>> vit_jax.load_config("configs/vit_cifar.py:conv").model.stem
+      'conv'
     """
     name, preset = split_spec(os.fspath(spec))
     path = _find(name)
@@ -67,12 +76,27 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 def freeze(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, str] = {}) -> Config:
     """Applies flags, given as dotted path -> text, then checks the whole config."""
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(
+            f"config must be a ConfigDict, not a {type(config).__name__}. "
+            "Get one from vit_jax.load_config or vit_jax.default_config."
+        )
     values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
     if "variants" in values:
         raise UserError("This config is a study of several runs. Use the study command.")
     for path, text in flags.items():
         _override(values, path, text)
     return parse(Config, values)
+
+
+def digest(config: Config, *more: object) -> str:
+    """A short hash of the fields that decide a run's mathematics, for naming its workdir."""
+    fields = {
+        name: value
+        for name, value in flatten(dataclasses.asdict(config)).items()
+        if name not in FREE_FIELDS and (name, value) not in LATER_FIELDS.items()
+    }
+    return f"{zlib.crc32(''.join(map(json.dumps, (fields, *more))).encode()):08x}"[:6]
 
 
 def _override(values: dict[str, Any], path: str, text: str) -> None:
@@ -89,7 +113,9 @@ def _override(values: dict[str, Any], path: str, text: str) -> None:
         if name not in known:
             advice = suggestion(name, known) if known else ""
             raise UserError(f"config.{'.'.join(names[:depth])} is not a field. {advice}".strip())
-        hint = type(MODELS.get(kind, MODELS["vit"])) if name == "model" else known[name]
+        hint = known[name]
+        if hint is ModelConfig:
+            hint = hint.subclass_for({"kind": kind}, "config.model")
     if dataclasses.is_dataclass(hint):
         raise UserError(f"config.{path} is a group. Set one of its fields: --config.{path}.FIELD.")
     for group in groups:

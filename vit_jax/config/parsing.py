@@ -1,7 +1,8 @@
 """Turns plain values (a ConfigDict, JSON, flags) into checked dataclasses.
 
 A field's annotation is its rule: a type, a `Literal` of choices, or `Annotated[type, Rule]`.
-Rules between fields go in a `check` method. Every error names the field by its dotted path.
+Rules between fields go in a `check` method, and a base class picks its subclass in `subclass_for`.
+Every error names the field by its dotted path.
 """
 
 import dataclasses
@@ -24,6 +25,8 @@ class Rule:
 
 Count = Annotated[int, Rule(lambda x: 0 < x < 2**31, "at least 1 and below 2**31")]
 Whole = Annotated[int, Rule(lambda x: 0 <= x < 2**31, "at least 0 and below 2**31")]
+Width = Annotated[int, Rule(lambda x: 0 < x <= 2**20, "from 1 to 1,048,576")]
+Side = Annotated[int, Rule(lambda x: 0 < x <= 4096, "from 1 to 4096")]  # of an image
 Layers = Annotated[int, Rule(lambda x: 0 < x <= 1000, "from 1 to 1,000")]
 Positive = Annotated[float, Rule(lambda x: x > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda x: x >= 0, "at least 0")]
@@ -45,11 +48,13 @@ def parse(cls: type[T], values: Any, path: str = "config") -> T:
     """Builds the dataclass `cls`. Fields that `values` lacks keep their defaults."""
     if not isinstance(values, Mapping):
         raise UserError(f"{path} must be a group of fields, not {values!r}.")
+    if choose := getattr(cls, "subclass_for", None):
+        cls = choose(values, path)
     hints = field_types(cls)
     for name in values:
         if name not in hints:
             raise UserError(f"{path}.{name} is not a field. {suggestion(name, hints)}")
-    fields = {name: _convert(hints[name], values[name], f"{path}.{name}") for name in values}
+    fields = {name: parse_value(hints[name], values[name], f"{path}.{name}") for name in values}
     try:
         result = cls(**fields)
     except TypeError as error:
@@ -62,7 +67,8 @@ def parse(cls: type[T], values: Any, path: str = "config") -> T:
 
 
 def field_types(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls, include_extras=True)
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -90,15 +96,16 @@ def from_flag(hint: Any, text: str, path: str) -> Any:
     if kind is bool:
         return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
     try:
-        return text if kind in (str, Column) else _convert(kind, float(text), path)
+        return text if kind in (str, Column) else parse_value(kind, float(text), path)
     except ValueError:
         raise UserError(f"{path} must be {_TYPE_NAMES[kind]}, not {text!r}.") from None
 
 
-def _convert(hint: Any, value: Any, path: str) -> Any:
+def parse_value(hint: Any, value: Any, path: str) -> Any:
+    """Checks one value against an annotation. Errors name it as `path`."""
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        value = _convert(args[0], value, path)
+        value = parse_value(args[0], value, path)
         if not args[1].holds(value):
             raise UserError(f"{path} must be {args[1].wording}, not {value}.")
         return value
@@ -107,9 +114,7 @@ def _convert(hint: Any, value: Any, path: str) -> Any:
             raise UserError(f"{path} cannot be {value!r}. {suggestion(str(value), map(str, args))}")
         return args[args.index(value)]
     if origin in (typing.Union, types.UnionType):
-        if type(None) in args:
-            return None if value is None else _convert(args[0], value, path)
-        return parse(_member(args, value, path), value, path)
+        return None if value is None else parse_value(args[0], value, path)
     if hint is Column:
         return str(value) if type(value) is int else _scalar(str, value, path)
     if origin is tuple:
@@ -118,19 +123,10 @@ def _convert(hint: Any, value: Any, path: str) -> Any:
         if not isinstance(value, tuple | list) or (... not in args and len(value) != len(args)):
             count = "" if ... in args else f" {len(args)}"
             raise UserError(f"{path} must be a list of{count} values, not {value!r}.")
-        return tuple(_convert(args[0], item, path) for item in value)
-    if dataclasses.is_dataclass(hint):
+        return tuple(parse_value(args[0], item, path) for item in value)
+    if dataclasses.is_dataclass(hint) or hasattr(hint, "subclass_for"):
         return parse(typing.cast(type, hint), value, path)
     return _scalar(hint, value, path)
-
-
-def _member(options: tuple[Any, ...], value: Any, path: str) -> type:
-    """Picks from a union of dataclasses by the field `kind`; the first is the default."""
-    kinds = {option.kind: option for option in options}
-    kind = value.get("kind", options[0].kind) if isinstance(value, Mapping) else options[0].kind
-    if kind not in kinds:
-        raise UserError(f"{path}.kind cannot be {kind!r}. {suggestion(str(kind), kinds)}")
-    return kinds[kind]
 
 
 def _scalar(kind: type, value: Any, path: str) -> Any:

@@ -3,33 +3,39 @@
 import dataclasses
 from typing import Annotated, Literal
 
-from vit_jax.config.models import ModelConfig, TranslatorConfig, ViTConfig
+from vit_jax.config.models import ModelConfig, named_model
 from vit_jax.config.parsing import (
     Column,
     Count,
     FieldError,
     Fraction,
+    Layers,
     NonNegative,
     Positive,
     Probability,
     Rule,
+    Side,
     Whole,
 )
+
+Scale = Annotated[float, Rule(lambda x: 0 < x <= 16, "above 0 and at most 16")]
 
 
 @dataclasses.dataclass(frozen=True)
 class AugmentConfig:
-    crop: Whole = 0  # the largest shift, in pixels
+    crop: Annotated[int, Rule(lambda x: 0 <= x <= 4096, "from 0 to 4096")] = (
+        0  # the largest shift, in pixels
+    )
     flip: Literal["none", "random", "alternate"] = "none"
     resized_crop: Probability = 1.0  # the smallest share of a photo's area that a crop keeps
-    randaugment: Whole = 0  # operations an image
+    randaugment: Annotated[int, Rule(lambda x: 0 <= x <= 100, "from 0 to 100")] = 0  # per image
     magnitude: Annotated[float, Rule(lambda x: 0 <= x <= 10, "from 0 to 10")] = 9.0
     cutout: Whole = 0  # the side of the square, in pixels
     erase: Probability = 0.0
     mixup: NonNegative = 0.0  # the Beta distribution's alpha
     cutmix: NonNegative = 0.0
     mix_probability: Probability = 1.0
-    scales: tuple[Positive, ...] = (1.0,)  # of the images' sides, for equal shares of the steps
+    scales: tuple[Scale, ...] = (1.0,)  # of the images' sides, for equal shares of the steps
 
     def check(self) -> None:
         if not self.scales:
@@ -42,7 +48,7 @@ class OptimizerConfig:
     momentum: Fraction = 0.9
     beta2: Fraction = 0.999
     muon_lr: Positive = 0.02  # for the hidden matrices; base_lr serves the other parameters
-    muon_steps: Count = 5
+    muon_steps: Layers = 5
     decay_mask: Literal["kernels", "all"] = "kernels"
 
 
@@ -60,7 +66,7 @@ class Config:
     val_split: str | None = None  # None: the dataset's own, or else val_fraction of train_split
     test_split: str | None = None
     val_fraction: Fraction = 0.1
-    image_size: Count | None = None  # None: the dataset's own
+    image_size: Side | None = None  # None: the dataset's own
 
     path_column: Column | None = None  # None: found by its heading or its content
     label_columns: tuple[Column, ...] | None = None
@@ -69,7 +75,7 @@ class Config:
     leaf_classes: bool = False  # the classes are the innermost folders, not the outermost
     intensity_range: tuple[float, float] | None = None  # black and white in scientific images
 
-    model: ModelConfig | TranslatorConfig = dataclasses.field(default_factory=ViTConfig)
+    model: ModelConfig = dataclasses.field(default_factory=lambda: named_model("vit"))
     pretrained: str | None = None  # a model to start from; it brings its own architecture
     finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
     augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
@@ -78,7 +84,7 @@ class Config:
     batch: Count = 128
     batch_eval: Count = 512
     accum_steps: Count = 1
-    epochs: Positive = 10.0
+    epochs: Annotated[float, Rule(lambda x: 0 < x <= 1e9, "above 0 and at most 1e9")] = 10.0
     total_flops: Positive | None = None  # a budget; overrides epochs
     total_steps: Count | None = None  # overrides both
     base_lr: Positive = 1e-3
@@ -102,17 +108,14 @@ class Config:
     keep_checkpoints: Count = 3
     report: bool = True
 
-    @property
-    def image_model(self) -> ModelConfig:
-        assert not isinstance(self.model, TranslatorConfig)
-        return self.model
-
     def check(self) -> None:
-        for name in _IMAGE_FIELDS if isinstance(self.model, TranslatorConfig) else ():
+        for name in self.model.unused_fields:
             if getattr(self, name) != getattr(Config(), name):
                 raise FieldError(name, "is for image models. Leave it at its default.")
         if not self.pretrained and (self.finetune.probe or self.finetune.layers is not None):
             raise FieldError("pretrained", "must name a model, because finetune freezes layers.")
+        if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
+            raise FieldError("intensity_range", "must give black and then white, as in 0,4095.")
         if self.finetune.probe and self.ema:
             raise FieldError("ema", "must be 0 with finetune.probe.")
         if self.batch % self.accum_steps:
@@ -121,10 +124,14 @@ class Config:
             )
 
 
-_IMAGE_FIELDS = ("augment", "class_weights", "finetune", "image_size", "pretrained")
-
 # These leave the mathematics of a run alone, so they may change when it resumes.
 FREE_FIELDS = frozenset(
     {"batch_eval", "keep_checkpoints", "remat", "report", "sharding"}
     | {"checkpoint_every", "eval_every", "progress_every"}
 )
+
+# Left out of a config's digest while at their defaults, so that older runs keep their workdirs.
+LATER_FIELDS: dict[str, object] = {
+    **dict.fromkeys(("path_column", "label_columns", "split_column", "group_column")),
+    **{"leaf_classes": False, "intensity_range": None, "model.bottleneck": None},
+}

@@ -1,18 +1,10 @@
 """Fetches a dataset's files once, into the data folder."""
 
 import dataclasses
-import hashlib
-import http.client
 import os
-import urllib.request
-from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
-from typing import IO
 
-from etils import epath
-
-from vit_jax.system import files, runtime, terminal
+from vit_jax.system import runtime, terminal
 from vit_jax.system.errors import DataUnavailable
 
 CONNECT_SECONDS = 6.0
@@ -39,14 +31,17 @@ def fetch(remote: Remote, folder: Path) -> Path:
     path = folder / remote.name
     if path.exists():
         return path
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")
     try:
-        with _connect(remote.url) as response:
-            folder.mkdir(parents=True, exist_ok=True)
-            with files.atomic_write(epath.Path(path)) as file:
-                _copy(remote, response, file)
-    except (OSError, http.client.HTTPException) as error:
+        with terminal.progress_bar(remote.name, remote.size, "B", at_once=True) as bar:
+            download = pooch.HTTPDownloader(bar, 2**16, timeout=(CONNECT_SECONDS, STALL_SECONDS))
+            pooch.retrieve(remote.url, remote.sha256, remote.name, folder, downloader=download)
+    except (OSError, ValueError) as error:
+        problem = "its checksum is wrong" if isinstance(error, ValueError) else _root_cause(error)
         raise DataUnavailable(
-            f"Cannot download {remote.url}: {getattr(error, 'reason', error)}.\n"
+            f"Cannot download {remote.url}: {problem}.\n"
             f"Try again, or fetch it elsewhere and save it as {path} "
             "(VIT_JAX_DATA_DIR moves that folder).\n"
             "The quick start needs no download: --config=configs/vit_quickstart.py"
@@ -54,32 +49,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
     return path
 
 
-def _connect(url: str) -> IO[bytes]:
-    """Opens `url` under one deadline. A socket's timeout would not cover the name lookup."""
-    opened: Future[IO[bytes]] = Future()
-
-    def attempt() -> None:
-        try:
-            opened.set_result(urllib.request.urlopen(url, timeout=STALL_SECONDS))
-        except Exception as error:
-            opened.set_exception(error)
-
-    thread = Thread(target=attempt, daemon=True)
-    thread.start()
-    thread.join(CONNECT_SECONDS)
-    if not opened.done():
-        raise TimeoutError(f"no answer in {CONNECT_SECONDS:g} seconds")
-    return opened.result()
-
-
-def _copy(remote: Remote, response: IO[bytes], file: IO[bytes]) -> None:
-    digest, received = hashlib.sha256(), 0
-    with terminal.counter(remote.name, remote.size, "B", always=True) as bar:
-        while received <= remote.size and (chunk := response.read(1 << 16)):
-            digest.update(chunk)
-            received += file.write(chunk)
-            bar.update(len(chunk))
-    if received != remote.size:
-        raise OSError(f"received {received:,} bytes instead of {remote.size:,}")
-    if digest.hexdigest() != remote.sha256:
-        raise OSError("the file's SHA-256 checksum is wrong")
+def _root_cause(error: BaseException) -> object:
+    while error.__context__:
+        error = error.__context__
+    return getattr(error, "strerror", None) or error

@@ -20,14 +20,20 @@ from vit_jax.system import parallel
 RESIDENT_BYTES = 2**30  # a training set up to this size stays on each accelerator
 
 
+@jax.tree_util.register_static
+class Resolution(tuple[int, int]):
+    """A height and a width that travel with a batch. The step is compiled once for each."""
+
+
 class Batch(NamedTuple):
-    """Arrays with one row an example."""
+    """Arrays with one row per example."""
 
     inputs: Any  # images travel as uint8
     targets: Any
     weights: Any  # 0 marks padding
-    turns: Any = None  # an example's number plus its epoch, for augmentation that alternates
+    epoch_parity: Any = None  # of an example's number plus its epoch, for flips that alternate
     seeds: Any = None  # for dropout; the step draws them
+    resolution: Resolution | None = None  # to train at, where it is not the images' own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +78,8 @@ class ImageLoader:
                 crops = [RandomCrop(smallest_crop, row) for row in parallel.own_rows(draws)]
             pictures, labels = self.source.read(indices)
             images = self.preprocessing.fit_all(pictures, crops)
-            batch = Batch(images, labels, np.ones(len(labels), np.float32), indices + epochs)
+            weights = np.ones(len(labels), np.float32)
+            batch = Batch(images, labels, weights, (indices + epochs) % 2)
             return parallel.from_own_rows(self.mesh, batch)
 
         return _prefetched(read, itertools.count(start))
@@ -87,7 +94,7 @@ class ImageLoader:
         def gather(data: Any, plan: jax.Array, row: jax.Array) -> Batch:
             indices, epochs = plan[row]
             images, labels = (array[indices] for array in data)
-            return Batch(images, labels, jnp.ones(len(labels)), indices + epochs)
+            return Batch(images, labels, jnp.ones(len(labels)), (indices + epochs) % 2)
 
         rows = jax.device_put(list(np.arange(256, dtype=np.int32)), parallel.replicated(self.mesh))
         for first in itertools.count(start, len(rows)):

@@ -1,32 +1,44 @@
-"""Formats that run without this package. Each takes uint8 images and normalises them itself."""
+"""The export formats, one file each, with the functions `existing`, `write` and `run`.
+
+ONNX and StableHLO run without this package. They take uint8 images and normalise them themselves.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from vit_jax.models.kernels import Kernels
-from vit_jax.storage.card import ModelCard
-from vit_jax.storage.checkpoints import Tree
+from vit_jax.fast.execution import Execution
+from vit_jax.inference.images import forward
+from vit_jax.models.card import ImageCard
+from vit_jax.models.tracing import Tree
 
 FORMAT_VERSION = 1
 OUTPUTS = ("probabilities", "logits", "features")
 
 
-def serving_function(card: ModelCard, variables: Tree, kernels: Kernels) -> Callable[[Any], tuple]:
-    variables = jax.device_put(variables)
+@dataclasses.dataclass(frozen=True)
+class Servable:
+    card: ImageCard
+    variables: Tree
+    activate: Callable[[Any], Any]  # from logits to probabilities
 
-    def serve(images: jax.Array) -> tuple:
-        output: Any = card.network(kernels).apply(variables, card.preprocessing.normalize(images))
-        return jax.nn.softmax(output.logits), output.logits, output.features
+    def function(self) -> Callable[[jax.Array], tuple]:
+        """From images to `OUTPUTS`."""
+        card, variables = self.card, jax.device_put(self.variables)
+        apply = functools.partial(Execution(card.layout).apply, card.network)
 
-    return serve
+        def serve(images: jax.Array) -> tuple:
+            logits, features = forward(apply, card, variables, images)
+            return self.activate(logits), logits, features
 
+        return serve
 
-def metadata(card: ModelCard) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "labels": card.class_names,
-        "preprocessing": dataclasses.asdict(card.preprocessing),
-    }
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "labels": self.card.class_names,
+            "preprocessing": dataclasses.asdict(self.card.preprocessing),
+        }

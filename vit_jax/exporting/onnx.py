@@ -6,19 +6,17 @@ jax2onnx would do this, but it pins an old Orbax. The models need only two dozen
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 from jax.extend import core
 
-from vit_jax import exporting
-from vit_jax.models.kernels import Kernels
-from vit_jax.storage.card import ModelCard
-from vit_jax.storage.checkpoints import Tree
-from vit_jax.system.errors import UserError
+from vit_jax.exporting import OUTPUTS, Servable
+from vit_jax.system.errors import UserError, explaining
 
 try:
     import onnx
@@ -34,7 +32,13 @@ _BATCH = 1_000_003  # stands for any batch size; a symbolic one would turn slice
 _MAX_BYTES = 2**31 - 2**24  # of one protocol buffer
 _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "max", "neg", "exp", "erf")},
-    **{"tanh": "Tanh", "sqrt": "Sqrt", "stop_gradient": "Identity", "copy": "Identity"},
+    **{
+        "logistic": "Sigmoid",
+        "tanh": "Tanh",
+        "sqrt": "Sqrt",
+        "stop_gradient": "Identity",
+        "copy": "Identity",
+    },
 }
 
 
@@ -43,30 +47,23 @@ class _Value(NamedTuple):
     is_whole: bool = True  # False: axes of length 1 still stand for a broadcast
 
 
-class _OnnxKernels(Kernels):
-    """Forms that ONNX has operators for. `_Graph` recognises `layer_normalization` by name."""
-
-    def activate(self, name: str, x: jax.Array) -> jax.Array:
-        return (
-            0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
-            if name == "gelu"
-            else super().activate(name, x)
-        )
-
-    def layer_norm(self, x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float) -> Any:
-        def layer_normalization(x: Any, scale: Any, bias: Any, _epsilon: Any) -> jax.Array:
-            return Kernels().layer_norm(x, scale, bias, epsilon)  # the argument is for `_Graph`
-
-        return jax.jit(layer_normalization)(x, scale, bias, epsilon)
+def existing(path: Path) -> dict[Path, bool]:
+    """The producer's name is among a file's first fields."""
+    if not path.is_file():
+        return {path: False} if path.exists() else {}
+    with path.open("rb") as file:
+        return {path: b"\x12\x07vit_jax" in file.read(16)}
 
 
-def write(path: Path, card: ModelCard, variables: Tree) -> None:
-    if sum(leaf.nbytes for leaf in jax.tree.leaves(variables)) > _MAX_BYTES:
+def write(path: Path, servable: Servable) -> None:
+    if sum(leaf.nbytes for leaf in jax.tree.leaves(servable.variables)) > _MAX_BYTES:
         raise UserError("An ONNX file holds at most 2 GiB of weights. Use --format=stablehlo.")
-    serve = exporting.serving_function(card, variables, _OnnxKernels(skip_unread_rows=True))
+    card = servable.card
     images = jax.ShapeDtypeStruct((_BATCH, *card.preprocessing.shape), np.uint8)
-    traced, graph = jax.make_jaxpr(serve)(images), _Graph()
-    for name, value in zip(exporting.OUTPUTS, graph.call(traced, [_Value("images")]), strict=True):
+    serve, graph = servable.function(), _Graph()
+    with nn.intercept_methods(_marking_layer_norms):
+        traced = jax.make_jaxpr(serve)(images)
+    for name, value in zip(OUTPUTS, graph.call(traced, [_Value("images")]), strict=True):
         graph.nodes.append(onnx.helper.make_node("Identity", [value.name], [name]))
 
     def port(name: str, aval: Any) -> Any:
@@ -74,23 +71,36 @@ def write(path: Path, card: ModelCard, variables: Tree) -> None:
         return onnx.helper.make_tensor_value_info(name, kind, ["batch", *aval.shape[1:]])
 
     inputs = [port("images", traced.in_avals[0])]
-    outputs = list(map(port, exporting.OUTPUTS, traced.out_avals))
+    outputs = list(map(port, OUTPUTS, traced.out_avals))
     model = onnx.helper.make_model_gen_version(
-        onnx.helper.make_graph(graph.nodes, card.family, inputs, outputs, graph.constants),
+        onnx.helper.make_graph(graph.nodes, card.model.title, inputs, outputs, graph.constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         producer_name="vit_jax",
     )
-    onnx.helper.set_model_props(
-        model, {k: json.dumps(v) for k, v in exporting.metadata(card).items()}
-    )
+    onnx.helper.set_model_props(model, {k: json.dumps(v) for k, v in servable.metadata().items()})
     path.write_bytes(model.SerializeToString())
     onnx.checker.check_model(path)
 
 
-def run(path: Path, images: np.ndarray) -> np.ndarray:
-    """The logits, from onnxruntime."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(["logits"], {"images": images})[0]
+def run(path: Path, images: np.ndarray, servable: Servable) -> Sequence[np.ndarray]:
+    """Returns the logits and the features, from onnxruntime."""
+    with explaining("The ONNX export does not run, so it was not kept"):
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return session.run(OUTPUTS[1:], {"images": images})
+
+
+def _marking_layer_norms(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    """ONNX has an operator for the usual LayerNorm, which `_Graph` recognises by this name."""
+    layer = context.module
+    is_usual = type(layer) is nn.LayerNorm and layer.reduction_axes == layer.feature_axes == -1
+    if not (is_usual and layer.use_scale and layer.use_bias and len(args) == 1 and not kwargs):
+        return call(*args, **kwargs)
+
+    def layer_normalization(x: Any, scale: Any, bias: Any, epsilon: Any) -> jax.Array:
+        return x  # `_Graph` writes the operator, and reads only the shape from here
+
+    scale, bias = (layer.get_variable("params", name) for name in ("scale", "bias"))
+    return jax.jit(layer_normalization)(args[0], scale, bias, layer.epsilon)
 
 
 class _Graph:
@@ -210,7 +220,13 @@ class _Graph:
     def conv_general_dilated(self, equation: Any, x: str, kernel: str) -> str:
         kernel, params = self._permuted(kernel, [3, 2, 0, 1]), equation.params
         return self._channels_first(
-            "Conv", x, kernel, pads=params["padding"], strides=params["window_strides"]
+            "Conv",
+            x,
+            kernel,
+            pads=params["padding"],
+            strides=params["window_strides"],
+            dilations=params["rhs_dilation"],
+            group=params["feature_group_count"],
         )
 
     def reduce_window_max(self, equation: Any, x: str) -> str:
@@ -239,7 +255,11 @@ class _Graph:
         return self._node("Expand", value.name, self._shape(variable.aval.shape))
 
     def _shape(self, shape: Sequence[Any]) -> str:
-        sizes = [self._batch if n == _BATCH else self._integers([n]) for n in shape]
+        known = [-1 if n and n % _BATCH == 0 else n for n in shape]
+        sizes = [
+            self._batch if n == _BATCH else self._integers([k])
+            for n, k in zip(shape, known, strict=True)
+        ]
         return self._node("Concat", *sizes, axis=0)
 
     @functools.cached_property

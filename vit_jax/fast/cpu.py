@@ -1,10 +1,7 @@
-"""Float32 kernels for XLA's CPU backend. They run under shard_map, on one device's examples.
-
-No convolution here reaches XLA as a convolution: its gradients are slow, and inside a loop, as
-under gradient accumulation, they are many times slower still.
-"""
+"""Float32 kernels for XLA's CPU backend. They run under shard_map, on one device's examples."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -14,100 +11,68 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from vit_jax.fast import winograd
-from vit_jax.fast.chunks import chunked
-from vit_jax.models.kernels import FeatureMap, Kernels, affine
+from vit_jax.fast.convolution import convolve
+from vit_jax.fast.layers import set_field
+from vit_jax.models.layers import BatchNorm, FeatureMap, MaxPool
 from vit_jax.system.parallel import AXIS
 
 _COSTLY = "costly"
+KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names(_COSTLY)  # a policy for `nn.remat`
 
 
-class CpuKernels(Kernels):
-    def dense(self, x: Array, kernel: Array) -> Array:
-        return (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
-
-    def conv(self, x: FeatureMap, kernel: Array, stride: int, padding: int) -> FeatureMap:
-        size, _, channels, _ = kernel.shape
-        if (size, stride, padding) == (3, 1, 1) and channels >= 8:
-            return winograd.conv3x3(x, kernel)
-        return _conv_by_patches(x, kernel, stride, padding)
-
-    def activate(self, name: str, x: Array) -> Array:
-        return _gelu(x) if name == "gelu" else super().activate(name, x)
-
-    def batch_norm(
-        self, x: FeatureMap, scale: Array, bias: Array, epsilon: float
-    ) -> tuple[FeatureMap, Array, Array]:
-        return _batch_norm(x, scale, bias, epsilon)
-
-    def max_pool(self, x: FeatureMap, window: int, stride: int, padding: int) -> FeatureMap:
-        if (window, stride, padding) != (2, 2, 0):
-            return super().max_pool(x, window, stride, padding)
+def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    layer, method, x = context.module, context.method_name, args[0] if args else None
+    if not isinstance(x, jax.Array):
+        return call(*args, **kwargs)
+    if (type(layer), method) in ((nn.Dense, "__call__"), (nn.Embed, "attend")):
+        y = call(x.reshape(-1, x.shape[-1]))  # the gradients of a plain matrix product are faster
+        return checkpoint_name(y.reshape(*x.shape[:-1], y.shape[-1]), _COSTLY)
+    if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
+        set_field(layer, "conv_general_dilated", _convolve)
+    elif type(layer) in (nn.BatchNorm, BatchNorm) and _is_usual_training(layer, *args, **kwargs):
+        return _train_batch_norm(layer, x)
+    elif isinstance(layer, MaxPool) and (layer.window, layer.stride, layer.padding) == (2, 2, 0):
         return _max_pool(x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
+    return call(*args, **kwargs)
 
 
-class LeanCpuKernels(CpuKernels):
-    """For wide ResNets. A block keeps its convolutions' outputs and recomputes the cheap rest."""
-
-    def wrap(self, block: type[nn.Module]) -> Any:
-        if self.remat:
-            return super().wrap(block)
-        return nn.remat(block, policy=jax.checkpoint_policies.save_only_these_names(_COSTLY))
-
-    def conv(self, x: FeatureMap, kernel: Array, stride: int, padding: int) -> FeatureMap:
-        return checkpoint_name(super().conv(x, kernel, stride, padding), _COSTLY)
+def _convolve(*args: Any, **options: Any) -> Array:
+    return checkpoint_name(convolve(*args, **options), _COSTLY)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _conv_by_patches(x: FeatureMap, kernel: Array, stride: int, padding: int) -> FeatureMap:
-    """Lays each window out as a row, and multiplies by the kernel."""
-    size, _, channels, features = kernel.shape
-    rows, columns = ((side + 2 * padding - size) // stride + 1 for side in x.shape[1:3])
-    reach = (size - 1) // stride
-
-    def convolve(x: FeatureMap) -> Array:
-        # With the stride as axes of its own, every slice below is contiguous.
-        sides = [
-            (padding, (n + reach) * stride - side - padding, 0)
-            for n, side in zip((rows, columns), x.shape[1:3], strict=True)
-        ]
-        x = lax.pad(x, 0.0, [(0, 0, 0), *sides, (0, 0, 0)])
-        x = x.reshape(len(x), rows + reach, stride, columns + reach, stride, channels)
-        if size == stride:
-            windows = x.swapaxes(2, 3)
-        else:
-            x = lax.optimization_barrier(x)
-            taps = [divmod(tap, stride) for tap in range(size)]
-            slices = [x[:, i : i + rows, a, j : j + columns, b] for i, a in taps for j, b in taps]
-            windows = jnp.concatenate(slices, axis=-1)
-        return windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, features)
-
-    parts = chunked(x, max(512, 2 * features) // (rows * columns))
-    return lax.map(jax.checkpoint(convolve, prevent_cse=False), parts).reshape(
-        -1, rows, columns, features
-    )
+def _is_usual_training(
+    layer: nn.BatchNorm, x: Array, use_running_average: bool | None = None, *, mask: Any = None
+) -> bool:
+    if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
+        return False
+    is_float32 = x.dtype == jnp.float32 and layer.dtype in (None, jnp.float32)
+    is_affine = layer.use_scale and layer.use_bias
+    return x.ndim == 4 and layer.axis in (-1, 3) and mask is None and is_float32 and is_affine
 
 
-def _gelu(x: Array) -> Array:
-    """`jax.nn.gelu` goes through erfc, which is four times slower here."""
-    return 0.5 * x * (1 + lax.erf(x * 0.5**0.5))
+def _train_batch_norm(layer: nn.BatchNorm, x: FeatureMap) -> FeatureMap:
+    params = layer.variables["params"]
+    y, mean, variance = _batch_norm(x, params["scale"], params["bias"], layer.epsilon)
+    for name, running in layer.variables["batch_stats"].items():
+        newest = mean if name == "mean" else variance
+        layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * (newest - running))
+    return y
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _batch_norm(
-    x: FeatureMap, scale: Array, bias: Array, epsilon: float
-) -> tuple[FeatureMap, Array, Array]:
-    """Takes both moments in one exchange between devices. They carry no gradient of their own."""
-    moments = lax.pmean(jnp.stack([x.mean((0, 1, 2)), (x * x).mean((0, 1, 2))]), AXIS)
-    mean, square = checkpoint_name(moments, _COSTLY)
-    variance = jnp.maximum(square - mean * mean, 0)
-    gain = scale * lax.rsqrt(variance + epsilon)
-    return affine(x, gain, bias - mean * gain), mean, variance
+def _batch_norm(x: FeatureMap, scale: Array, bias: Array, epsilon: float) -> tuple:
+    """Returns the mean and the variance too. They carry no gradient of their own."""
+    return _batch_norm_forward(x, scale, bias, epsilon)[0]
 
 
 def _batch_norm_forward(x: FeatureMap, scale: Array, bias: Array, epsilon: float) -> tuple:
-    y, mean, variance = _batch_norm.fun(x, scale, bias, epsilon)
-    return (y, mean, variance), (x, scale, mean, lax.rsqrt(variance + epsilon))
+    """Takes both moments in one exchange between devices."""
+    moments = lax.pmean(jnp.stack([x.mean((0, 1, 2)), (x * x).mean((0, 1, 2))]), AXIS)
+    mean, square = checkpoint_name(moments, _COSTLY)
+    variance = jnp.maximum(square - mean * mean, 0)
+    inverse_std = lax.rsqrt(variance + epsilon)
+    y = _affine(x, scale * inverse_std, bias - mean * scale * inverse_std)
+    return (y, mean, variance), (x, scale, mean, inverse_std)
 
 
 def _batch_norm_backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple:
@@ -115,11 +80,15 @@ def _batch_norm_backward(epsilon: float, saved: tuple, cotangents: tuple) -> tup
     d_bias = dy.sum((0, 1, 2))
     d_scale = ((dy * x).sum((0, 1, 2)) - mean * d_bias) * inverse_std
     offset, slope = lax.pmean(jnp.stack([d_bias, d_scale * inverse_std]), AXIS) / x[..., 0].size
-    dx = (dy - affine(x, slope, offset - mean * slope)) * (scale * inverse_std)[None, None, None]
+    dx = (dy - _affine(x, slope, offset - mean * slope)) * (scale * inverse_std)[None, None, None]
     return dx, d_scale, d_bias
 
 
 _batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
+
+
+def _affine(x: FeatureMap, scale: Array, bias: Array) -> FeatureMap:
+    return x * scale[None, None, None] + bias[None, None, None]
 
 
 @jax.custom_vjp

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from vit_jax.fast.chunks import chunked
-from vit_jax.models.kernels import FeatureMap
+from vit_jax.models.layers import FeatureMap
 
 Tiles = Float[Array, "36 _tiles _channels"]
 
@@ -32,8 +32,7 @@ def _powers(count: int) -> np.ndarray:
 _A, _G, _BT = (m.astype(np.float32) for m in (_powers(4), _powers(3), np.linalg.inv(_powers(6)).T))
 
 
-@jax.custom_vjp
-def conv3x3(x: FeatureMap, kernel: Float[Array, "3 3 i o"]) -> FeatureMap:
+def _forward(x: FeatureMap, kernel: Float[Array, "3 3 i o"]) -> FeatureMap:
     """Stride 1, padding 1."""
     filters = _transform(_G, kernel)
     parts = _split(x, kernel)
@@ -57,7 +56,8 @@ def _backward(saved: tuple[Array, Array], dy: FeatureMap) -> tuple[Array, Array]
     return dx.reshape(x.shape), _transform(_G.T[::-1], total).reshape(kernel.shape)
 
 
-conv3x3.defvjp(jax.jit(lambda x, kernel: (conv3x3.fun(x, kernel), (x, kernel))), jax.jit(_backward))
+conv3x3 = jax.custom_vjp(_forward)
+conv3x3.defvjp(jax.jit(lambda x, kernel: (_forward(x, kernel), (x, kernel))), jax.jit(_backward))
 
 
 def _split(x: FeatureMap, kernel: Array) -> Array:

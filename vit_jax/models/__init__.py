@@ -1,1 +1,1 @@
-"""The networks, as stateless Flax modules. Parameter paths are the checkpoint format."""
+"""The networks, on stock Flax layers. Their parameter paths are the checkpoint format."""

@@ -1,91 +1,51 @@
-"""Layers with parameters. They own the weights and leave the arithmetic to `Kernels`."""
+"""The activations and the few small layers that several families share."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from vit_jax.models.kernels import FeatureMap, Kernels, affine, standardize
-
-_BATCH_NORM_MOMENTUM = 0.9
+FeatureMap = Float[Array, "batch _height _width _channels"]
+Activation = Literal["relu", "gelu", "gelu_tanh"]
 
 
-class Dense(nn.Module):
-    features: int
-    kernels: Kernels
-    kernel_init: Any = nn.initializers.xavier_uniform()
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        return _add_bias(self, self.kernels.dense(x, kernel))
+def gelu(x: Array) -> Array:
+    """x times the standard normal distribution function of x."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
-class Conv(nn.Module):
-    features: int
-    size: int
-    kernels: Kernels
-    stride: int = 1
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": nn.relu,
+    "gelu": gelu,
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
+}
+
+
+class BatchNorm(nn.BatchNorm):
+    """Flax's own, with its running `var` stored as `variance`, the name in our checkpoints."""
+
+    @nn.nowrap
+    def variable(self, col: str, name: str, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        return super().variable(col, "variance" if name == "var" else name, *args, **options)
+
+
+class MaxPool(nn.Module):
+    window: int
+    stride: int
     padding: int = 0
-    use_bias: bool = False
-    kernel_init: Any = nn.initializers.he_normal()
 
-    @nn.compact
     def __call__(self, x: FeatureMap) -> FeatureMap:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", self.kernel_init, shape)
-        y = self.kernels.conv(x, kernel, self.stride, self.padding)
-        return _add_bias(self, y) if self.use_bias else y
+        padding = [(self.padding, self.padding)] * 2
+        return nn.max_pool(x, (self.window,) * 2, (self.stride,) * 2, padding)
 
 
-class LayerNorm(nn.Module):
-    epsilon: float
-    kernels: Kernels
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        return self.kernels.layer_norm(x, *_scale_and_bias(self, x), self.epsilon)
-
-
-class FeatureNorm(nn.Module):
-    """Normalises a feature map: `batch`, `group` (up to 32 groups), or `layer` (one group)."""
-
-    kind: str
-    epsilon: float
-    kernels: Kernels
-
-    @nn.compact
-    def __call__(self, x: FeatureMap, train: bool) -> FeatureMap:
-        scale, bias = _scale_and_bias(self, x)
-        if self.kind == "batch":
-            return self._batch_norm(x, scale, bias, train)
-        groups = math.gcd(32, x.shape[-1]) if self.kind == "group" else 1
-        y = standardize(x.reshape(*x.shape[:3], groups, -1), (1, 2, 4), self.epsilon)
-        return affine(y.reshape(x.shape), scale, bias).astype(x.dtype)
-
-    def _batch_norm(self, x: FeatureMap, scale: Array, bias: Array, train: bool) -> FeatureMap:
-        mean = self.variable("batch_stats", "mean", jnp.zeros, x.shape[-1])
-        variance = self.variable("batch_stats", "variance", jnp.ones, x.shape[-1])
-        if not train:
-            gain = scale * jax.lax.rsqrt(variance.value + self.epsilon)
-            return affine(x, gain, bias - mean.value * gain).astype(x.dtype)
-        y, *statistics = self.kernels.batch_norm(x, scale, bias, self.epsilon)
-        for running, current in zip((mean, variance), statistics, strict=True):
-            running.value += (1 - _BATCH_NORM_MOMENTUM) * (current - running.value)
-        return y
-
-
-def _scale_and_bias(module: nn.Module, x: Array) -> tuple[Array, Array]:
-    shape = x.shape[-1:]
-    return (
-        module.param("scale", nn.initializers.ones, shape),
-        module.param("bias", nn.initializers.zeros, shape),
-    )
-
-
-def _add_bias(module: nn.Module, y: Array) -> Array:
-    bias = module.param("bias", nn.initializers.zeros, y.shape[-1:])
-    return y + jnp.broadcast_to(bias.astype(y.dtype), y.shape)
+def feature_norm(x: FeatureMap, kind: str, epsilon: float, train: bool, name: str) -> FeatureMap:
+    """Normalises over the `batch`, in up to 32 groups of channels (`group`), or as one `layer`."""
+    if kind == "batch":
+        return BatchNorm(not train, momentum=0.9, epsilon=epsilon, name=name)(x)
+    groups = math.gcd(32, x.shape[-1]) if kind == "group" else 1
+    return nn.GroupNorm(groups, epsilon=epsilon, use_fast_variance=False, name=name)(x)

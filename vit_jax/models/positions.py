@@ -1,8 +1,10 @@
 """Position embeddings, for a row of tokens and for a grid of patches."""
 
-import jax
+import math
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 Grid = tuple[int, int]
 
@@ -21,8 +23,29 @@ def sincos(grid: Grid, width: int, fastest: float = 1.0, ratio: float = 10_000.0
     return np.concatenate(waves, axis=1, dtype=np.float32)
 
 
-def resize(table: Float[Array, "old width"], old: Grid, new: Grid) -> Float[Array, "new width"]:
+def resize(table: Any, old: Grid, new: Grid) -> Any:
+    """Bicubic, as PyTorch and so transformers compute it. Rows before the patches' stay.
+
+    Args:
+      table: [tokens, width], as a NumPy or a JAX array.
+    """
     if old == new:
         return table
-    width = table.shape[-1]
-    return jax.image.resize(table.reshape(*old, width), (*new, width), "cubic").reshape(-1, width)
+    first = len(table) - math.prod(old)
+    rows, columns = map(_bicubic, old, new)
+    grid = table[first:].reshape(*old, -1)
+    grid = (rows[:, :, None, None] * grid[None]).sum(axis=1)
+    grid = (columns[None, :, :, None] * grid[:, None]).sum(axis=2)
+    join = np.concatenate if isinstance(table, np.ndarray) else jnp.concatenate
+    return join([table[:first], grid.reshape(-1, table.shape[-1])])
+
+
+def _bicubic(old: int, new: int) -> np.ndarray:
+    """Keys' kernel with a = -0.75, between pixel centres, with the edge repeated: [new, old]."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    d, a = np.abs(taps - centres[:, None]), -0.75
+    weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    matrix = np.zeros((new, old))
+    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), weights)
+    return matrix.astype(np.float32)

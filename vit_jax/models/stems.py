@@ -1,11 +1,18 @@
-"""Convolutional front ends that both families use."""
+"""Convolutional front ends that both image families use.
+
+The fixed whitening filters and the near-identity convolutions follow Keller Jordan's airbench.
+"""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from vit_jax.models.kernels import FeatureMap, Kernels
-from vit_jax.models.layers import Conv, FeatureNorm
+from vit_jax.models.layers import ACTIVATIONS, FeatureMap, MaxPool, feature_norm
+
+WHITENING = ("backbone", "whitening", "filters")  # the path of the filters, which never train
 
 
 class Whitening(nn.Module):
@@ -14,23 +21,15 @@ class Whitening(nn.Module):
     Each filter also appears negated, so the activation that follows loses nothing.
     """
 
-    kernels: Kernels
-
     @nn.compact
     def __call__(self, x: FeatureMap) -> FeatureMap:
         shape = (2, 2, x.shape[-1], 4 * x.shape[-1])
         filters = jax.lax.stop_gradient(self.param("filters", nn.initializers.he_normal(), shape))
         x = jnp.concatenate([x, x[:, -1:]], axis=1)  # repeats the edge, to keep the size
         x = jnp.concatenate([x, x[:, :, -1:]], axis=2)
-        y = self.kernels.conv(x, filters, 1, 0)
+        conv = nn.Conv(shape[-1], (2, 2), padding="VALID", use_bias=False, parent=None)
+        y = jnp.asarray(conv.apply({"params": {"kernel": filters}}, x))
         return jnp.concatenate([y, -y], axis=-1)
-
-
-def near_identity(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Filters that pass their input on, as far as the channels go; the others are random."""
-    shared = min(shape[2:])
-    kernel = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape)
-    return kernel.at[..., :shared].set(0).at[1, 1, :shared, :shared].set(jnp.eye(shared))
 
 
 class ConvUnit(nn.Module):
@@ -40,13 +39,36 @@ class ConvUnit(nn.Module):
     norm: str
     activation: str
     epsilon: float
-    kernels: Kernels
     pool: bool = False
 
     @nn.compact
-    def __call__(self, x: FeatureMap, train: bool) -> FeatureMap:
-        x = Conv(self.width, 3, self.kernels, padding=1, kernel_init=near_identity, name="conv")(x)
+    def __call__(self, x: FeatureMap, *, train: bool) -> FeatureMap:
+        x = nn.Conv(self.width, (3, 3), use_bias=False, kernel_init=near_identity, name="conv")(x)
         if self.pool and min(x.shape[1:3]) > 1:
-            x = self.kernels.max_pool(x, 2, 2, 0)
-        x = FeatureNorm(self.norm, self.epsilon, self.kernels, name="norm")(x, train)
-        return self.kernels.activate(self.activation, x)
+            x = MaxPool(2, 2)(x)
+        x = feature_norm(x, self.norm, self.epsilon, train, name="norm")
+        return ACTIVATIONS[self.activation](x)
+
+
+def near_identity(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+    """Filters that pass their input on, as far as the channels go; the others are random."""
+    shared = min(shape[2:])
+    kernel = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
+    return kernel.at[..., :shared].set(0).at[1, 1, :shared, :shared].set(jnp.eye(shared))
+
+
+def whitening_filters(images: np.ndarray) -> np.ndarray:
+    return whitening(patches_of(images, 2), 5e-4).reshape(2, 2, images.shape[-1], -1)
+
+
+def whitening(patches: np.ndarray, epsilon: float) -> np.ndarray:
+    """Principal directions, strongest first, each scaled to give about unit variance."""
+    variances, directions = np.linalg.eigh(patches.T @ patches / len(patches))
+    return (directions / np.sqrt(variances.clip(0) + epsilon))[:, ::-1]
+
+
+def patches_of(images: np.ndarray, size: int) -> np.ndarray:
+    count, height, width, channels = images.shape
+    whole = images[:, : height - height % size, : width - width % size].astype(np.float64)
+    cut = whole.reshape(count, height // size, size, width // size, size, channels)
+    return cut.swapaxes(2, 3).reshape(-1, size * size * channels)

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from vit_jax.config.models import ViTConfig
-from vit_jax.models.positions import Grid
-from vit_jax.storage.card import ModelCard
-from vit_jax.storage.checkpoints import Tree, by_path
+from vit_jax.models.card import ImageCard
+from vit_jax.models.family import Size
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.formats import by_path
 from vit_jax.system.errors import UserError, listed
 
 log = logging.getLogger(__name__)
@@ -20,42 +20,32 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Imported:
     origin: str
-    card: ModelCard
+    card: ImageCard
     variables: Tree  # NumPy arrays; the head may be missing
-    grid: Grid | None = None  # that the positions are stored for, if it is not the card's
-    dtype: str = "auto"  # to compute in
+    stored_size: Size | None = None  # that the weights are for, if it is not the card's
 
     def fitted(
         self, image_size: int | None = None, class_names: Sequence[str] | None = None
-    ) -> tuple[ModelCard, Tree]:
+    ) -> tuple[ImageCard, Tree]:
         """The card and the variables, at another resolution or with a new head if asked."""
-        card, variables = self.card, jax.tree.map(lambda x: x, self.variables)
-        params = variables["params"]
-        if isinstance(card.model, ViTConfig):
-            old = self.grid or card.model.grid_for(*card.image_size)
-            patch = card.model.patch_for(*card.image_size)
-            model = dataclasses.replace(card.model, patch_size=patch, sequence_length=None)
-            card = dataclasses.replace(card, model=model)
-            if image_size and image_size % patch:
-                raise UserError(f"config.image_size must be a multiple of the patch size, {patch}.")
+        card, params = self.card, dict(self.variables["params"])
         if image_size:
             card = dataclasses.replace(card, preprocessing=card.preprocessing.resized(image_size))
-        if isinstance(card.model, ViTConfig) and "positions" in params["backbone"]:
-            table, new = params["backbone"]["positions"], card.model.grid_for(*card.image_size)
-            if new != old:
-                params["backbone"]["positions"] = resize_positions(table, old, new)
-                log.info("Resized the positions from %dx%d to %dx%d patches.", *old, *new)
-
+        model, params = card.model.resized(
+            params, self.stored_size or self.card.image_size, card.image_size
+        )
+        card = dataclasses.replace(card, model=model)
         if class_names is not None and tuple(class_names) != card.class_names:
             log.info(
                 f"Reset the head, from {len(card.class_names):,} to {len(class_names):,} classes."
             )
             card = dataclasses.replace(card, class_names=tuple(class_names))
             params.pop("head", None)
-        shapes = card.shapes()
-        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes["params"]["head"])
-        params.setdefault("head", zeros)
-        self._require_shapes(variables, shapes)
+        if "head" in card.shapes["params"] and "head" not in params:
+            head = card.shapes["params"]["head"]
+            params["head"] = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), head)
+        variables = {**self.variables, "params": params}
+        self._require_shapes(variables, card.shapes)
         return card, variables
 
     def _require_shapes(self, variables: Tree, shapes: Tree) -> None:
@@ -69,27 +59,20 @@ class Imported:
             )
 
 
-def square_grid(patches: int, origin: str) -> Grid:
+def square_size(patches: int, patch: int, origin: str) -> Size:
+    """The size of the image that this many position embeddings are for."""
     side = math.isqrt(patches)
     if side * side != patches:
         raise UserError(f"{origin} has positions for {patches} patches, which is no square grid.")
-    return side, side
+    return side * patch, side * patch
 
 
-def resize_positions(table: np.ndarray, old: Grid, new: Grid) -> np.ndarray:
-    """Bicubic, as PyTorch and so transformers compute it. A class token's row stays."""
-    token, patches = np.split(table, [len(table) - math.prod(old)])
-    rows, columns = map(_bicubic, old, new)
-    resized = np.einsum("yh,hwd,xw->yxd", rows, patches.reshape(*old, -1), columns, optimize=True)
-    return np.concatenate([token, resized.reshape(-1, table.shape[-1])], dtype=np.float32)
+def task_for(outputs: int, is_multilabel: bool = False) -> str:
+    """A single output is a yes or a no, so it takes a sigmoid as each of several labels does."""
+    return "multilabel" if is_multilabel or outputs == 1 else "classification"
 
 
-def _bicubic(old: int, new: int) -> np.ndarray:
-    """Keys' kernel with a = -0.75, between pixel centres, with the edge repeated."""
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    d, a = np.abs(taps - centres[:, None]), -0.75
-    weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
-    matrix = np.zeros((new, old))
-    np.add.at(matrix, (np.arange(new)[:, None], taps.clip(0, old - 1)), weights)
-    return matrix
+def by_channel(values: float | Sequence[float], channels: int) -> list[float]:
+    """A grey model often keeps the statistics of its colour original, which are then averaged."""
+    values = [values] if isinstance(values, int | float) else list(values)
+    return values if len(values) == channels else [sum(values) / len(values)] * channels

@@ -2,12 +2,12 @@
 
 import re
 
-from vit_jax.config.models import ViTConfig
 from vit_jax.config.parsing import parse
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.pretrained.imported import Imported, square_grid
+from vit_jax.models.card import ImageCard
+from vit_jax.models.vit.family import ViTConfig
+from vit_jax.pretrained.imported import Imported, square_size, task_for
 from vit_jax.pretrained.tensors import Transfer
-from vit_jax.storage.card import ModelCard
 
 _BLOCK = "Transformer/encoderblock_"
 _LAYERS = {  # released files and files saved from Linen number the same layers differently
@@ -57,9 +57,9 @@ def convert(weights: Transfer) -> Imported:
             weights.put(f"{target}/attention/{name}/kernel", kernel.reshape(width, -1))
             weights.put(f"{target}/attention/{name}/bias", bias.ravel())
 
-    side = patch * square_grid(len(table) - 1, weights.origin)[0]
+    side, _ = square_size(len(table) - 1, patch, weights.origin)
     preprocessing = Preprocessing(side, side, (0.5,) * 3, (0.5,) * 3)
-    card = ModelCard(model, tuple(map(str, range(classes))), preprocessing)
+    card = ImageCard(model, tuple(map(str, range(classes))), preprocessing, task_for(classes))
     return Imported(weights.origin, card, weights.finish())
 
 

@@ -3,14 +3,15 @@
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 
+from vit_jax.models.card import for_images
 from vit_jax.pretrained import hub, npz_format, timm_format, transformers_format
 from vit_jax.pretrained.imported import Imported
 from vit_jax.pretrained.tensors import Transfer, read_npz, read_safetensors
 from vit_jax.storage import export
-from vit_jax.storage.card import for_images
 from vit_jax.storage.run import Run
 from vit_jax.system import files
 from vit_jax.system.errors import UserError
@@ -18,10 +19,11 @@ from vit_jax.system.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def open_model(model: str | os.PathLike[str]) -> Imported:
+def open_model(model: str | os.PathLike[str], module: Any = None) -> Imported:
+    """`module` is the user's own, for a run or an export that was made from one."""
     name = os.fspath(model)
     if name.startswith("hf:"):
-        return _foreign(name, hub.download(name.removeprefix("hf:")))
+        return _foreign(name, hub.download(name.removeprefix("hf:")), module)
     path = files.resolve(name)
     if not path.exists():
         raise UserError(
@@ -29,12 +31,13 @@ def open_model(model: str | os.PathLike[str]) -> Imported:
             "a Hugging Face or timm folder, or a .npz file."
         )
     if (run := Run.of_model(path)).exists():
-        card, variables = run.weights()
-        return Imported(name, for_images(card, name), variables, dtype=run.config().dtype)
+        card, variables = run.weights(module)
+        return Imported(name, for_images(card, name), variables)
     if path.is_dir() and (path / export.WEIGHTS).exists():
-        return Imported(name, *export.read(path, read_safetensors(Path(path / export.WEIGHTS))))
+        tensors = read_safetensors(Path(path / export.WEIGHTS))
+        return Imported(name, *export.read(path, tensors, module))
     if path.suffix == ".npz" or (path.is_dir() and (path / "config.json").exists()):
-        return _foreign(name, Path(path))
+        return _foreign(name, Path(path), module)
     raise UserError(
         f"{name} holds no run or model that can be loaded. Give the workdir that training printed, "
         "a safetensors export, a Hugging Face or timm folder, or a .npz file."
@@ -47,7 +50,9 @@ def located(model: str) -> str:
     return os.fspath(files.resolve(model)) if is_path else model
 
 
-def _foreign(name: str, path: Path) -> Imported:
+def _foreign(name: str, path: Path, module: Any) -> Imported:
+    if module is not None:
+        raise UserError(f"{name} brings its own architecture. Leave out model=.")
     try:
         if path.is_dir():
             imported, weights = _from_folder(name, path)
@@ -67,7 +72,9 @@ def _foreign(name: str, path: Path) -> Imported:
     size = sum(leaf.size for leaf in jax.tree.leaves(imported.variables["params"]))
     head = f"{len(card.class_names):,} classes" if card.class_names else "no head"
     unused = f" Not used: {', '.join(weights.dropped)}." if weights.dropped else ""
-    log.info(f"Loaded {name}: {card.family}, {size:,} parameters, {head}.{unused}")
+    log.info(f"Loaded {name}: {card.model.title}, {size:,} parameters, {head}.{unused}")
+    if card.class_names and not imported.variables["params"]["head"]["kernel"].any():
+        log.warning(f"The head of {name} is all zeros, so its answers mean nothing. Fine-tune it.")
     return imported
 
 

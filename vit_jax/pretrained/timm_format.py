@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.config.models import ModelConfig, ResNetConfig, ViTConfig
 from vit_jax.config.parsing import parse
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.models.positions import Grid
-from vit_jax.pretrained.imported import Imported, square_grid
+from vit_jax.models.card import ImageCard
+from vit_jax.models.family import ImageFamily, Size
+from vit_jax.models.resnet.family import ResNetConfig, depth_of
+from vit_jax.models.vit.family import ViTConfig
+from vit_jax.pretrained.imported import Imported, by_channel, square_size, task_for
 from vit_jax.pretrained.tensors import Transfer
-from vit_jax.storage.card import ModelCard
 from vit_jax.system.errors import UserError
 
 Json = dict[str, Any]
@@ -54,19 +55,22 @@ def convert(config: Json, weights: Transfer) -> Imported:
     if f"{head}.weight" in weights:
         names = _class_names(config, weights.shape(f"{head}.weight")[0])  # type: ignore[assignment]
         weights.linear(head, "head")
+    channels = weights.shape("patch_embed.proj.weight" if vit else "conv1.weight")[1]
     heads = arguments.get("num_heads", vit and _HEADS[vit[1]])
-    model, grid = _vit(heads, weights) if vit else (_resnet(weights), None)
-    card = ModelCard(model, names, _preprocessing(settings, weights.origin))
-    return Imported(weights.origin, card, weights.finish(), grid)
+    model, size = _vit(heads, weights) if vit else (_resnet(weights), None)
+    card = ImageCard(
+        model, names, _preprocessing(settings, channels, weights.origin), task_for(len(names))
+    )
+    return Imported(weights.origin, card, weights.finish(), size)
 
 
 def _class_names(config: Json, count: int) -> tuple[str, ...]:
-    names = config.get("label_names") or {}
+    names = config.get("label_names") or config.get("labels") or {}  # older files have the second
     names = {str(n): name for n, name in enumerate(names)} if isinstance(names, list) else names
     return tuple(str(names.get(str(n), n)) for n in range(count))
 
 
-def _vit(heads: int, weights: Transfer) -> tuple[ModelConfig, Grid]:
+def _vit(heads: int, weights: Transfer) -> tuple[ImageFamily, Size]:
     width, _, patch, _ = weights.shape("patch_embed.proj.weight")
     fields = {
         "width": width,
@@ -77,7 +81,7 @@ def _vit(heads: int, weights: Transfer) -> tuple[ModelConfig, Grid]:
         "layer_scale": "blocks.0.ls1.gamma" in weights,
     }
     model = parse(ViTConfig, fields, f"{weights.origin}: model")
-    grid = square_grid(weights.shape("pos_embed")[1] - 1, weights.origin)
+    size = square_size(weights.shape("pos_embed")[1] - 1, patch, weights.origin)
     weights.conv("patch_embed.proj", "embedding")
     weights.put("embedding/bias", weights.take("patch_embed.proj.bias"))
     weights.put("class_token", weights.take("cls_token").ravel())
@@ -100,14 +104,16 @@ def _vit(heads: int, weights: Transfer) -> tuple[ModelConfig, Grid]:
             if model.layer_scale:
                 weights.put(f"{target}/{half}_scale", weights.take(f"{source}.ls{number}.gamma"))
     weights.norm("norm", "encoder/norm")
-    return model, grid
+    return model, size
 
 
-def _resnet(weights: Transfer) -> ModelConfig:
+def _resnet(weights: Transfer) -> ImageFamily:
     is_bottleneck, stages = "layer1.0.conv3.weight" in weights, range(1, 5)
+    blocks = [weights.count(rf"layer{stage}\.(\d+)") for stage in stages]
     fields = {
-        "depth": 50 if is_bottleneck else 18,
-        "stage_blocks": [weights.count(rf"layer{stage}\.(\d+)") for stage in stages],
+        "depth": depth_of(blocks, is_bottleneck),
+        "bottleneck": is_bottleneck,
+        "stage_blocks": blocks,
         "widths": [weights.shape(f"layer{stage}.0.conv1.weight")[0] for stage in stages],
         "stem": "imagenet",
         "stem_width": weights.shape("conv1.weight")[0],
@@ -127,7 +133,7 @@ def _resnet(weights: Transfer) -> ModelConfig:
     return model
 
 
-def _preprocessing(settings: Json, origin: str) -> Preprocessing:
+def _preprocessing(settings: Json, channels: int, origin: str) -> Preprocessing:
     _, height, width = settings["input_size"]
     mode, fraction = settings.get("crop_mode", "center"), settings.get("crop_pct", 0.875)
     if mode != "center" and (mode, fraction) != ("squash", 1):
@@ -135,8 +141,8 @@ def _preprocessing(settings: Json, origin: str) -> Preprocessing:
     fields = {
         "height": height,
         "width": width,
-        "mean": settings["mean"],
-        "std": settings["std"],
+        "mean": by_channel(settings["mean"], channels),
+        "std": by_channel(settings["std"], channels),
         "shortest_side": int(max(height, width) / fraction) if mode == "center" else None,
         "centering": "round",
         "interpolation": settings.get("interpolation", "bicubic"),

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from vit_jax.config.models import ModelConfig, ResNetConfig, ViTConfig
 from vit_jax.config.parsing import parse
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.models.positions import Grid
-from vit_jax.pretrained.imported import Imported
+from vit_jax.models.card import ImageCard
+from vit_jax.models.family import ImageFamily, Size
+from vit_jax.models.resnet.family import ResNetConfig, depth_of
+from vit_jax.models.vit.family import ViTConfig
+from vit_jax.pretrained.imported import Imported, by_channel, task_for
 from vit_jax.pretrained.tensors import Transfer
-from vit_jax.storage.card import ModelCard
 from vit_jax.system.errors import UserError
 
 Json = dict[str, Any]
@@ -41,14 +42,15 @@ def convert(config: Json, processor: Json, weights: Transfer) -> Imported:
         labels, count = config.get("id2label", {}), weights.shape(f"{head}.weight")[0]
         names = tuple(labels.get(str(n), f"LABEL_{n}") for n in range(count))  # type: ignore[assignment]
         weights.linear(head, "head")
-    model, grid = (
+    model, size = (
         (_resnet(config, weights), None) if kind == "resnet" else _vit(config, weights, has_head)
     )
-    card = ModelCard(model, names, _preprocessing(processor, kind, weights.origin))
-    return Imported(weights.origin, card, weights.finish(), grid)
+    task = task_for(len(names), config.get("problem_type") == "multi_label_classification")
+    card = ImageCard(model, names, _preprocessing(processor, config, weights.origin), task)
+    return Imported(weights.origin, card, weights.finish(), size)
 
 
-def _vit(config: Json, weights: Transfer, has_head: bool) -> tuple[ModelConfig, Grid]:
+def _vit(config: Json, weights: Transfer, has_head: bool) -> tuple[ImageFamily, Size]:
     is_dino, activation = config["model_type"] == "dinov2", config.get("hidden_act", "gelu")
     width, patch = config["hidden_size"], config["patch_size"]
     fields = {
@@ -85,13 +87,14 @@ def _vit(config: Json, weights: Transfer, has_head: bool) -> tuple[ModelConfig, 
             )
     weights.norm("layernorm", "encoder/norm")
     height, breadth = _sides(config.get("image_size", 224))
-    return model, (height // patch, breadth // patch)
+    return model, (height - height % patch, breadth - breadth % patch)
 
 
-def _resnet(config: Json, weights: Transfer) -> ModelConfig:
+def _resnet(config: Json, weights: Transfer) -> ImageFamily:
     is_bottleneck = config.get("layer_type", "bottleneck") == "bottleneck"
     fields = {
-        "depth": 50 if is_bottleneck else 18,
+        "depth": depth_of(config["depths"], is_bottleneck),
+        "bottleneck": is_bottleneck,
         "stage_blocks": config["depths"],
         "widths": [size // 4 if is_bottleneck else size for size in config["hidden_sizes"]],
         "stem": "imagenet",
@@ -115,7 +118,7 @@ def _resnet(config: Json, weights: Transfer) -> ModelConfig:
     return model
 
 
-def _preprocessing(processor: Json, kind: str, origin: str) -> Preprocessing:
+def _preprocessing(processor: Json, config: Json, origin: str) -> Preprocessing:
     size = processor.get("size", 224)
     shortest = size.get("shortest_edge") if isinstance(size, dict) else None
     if processor.get("crop_pct"):  # ConvNeXt's processor, which ResNets use
@@ -132,16 +135,16 @@ def _preprocessing(processor: Json, kind: str, origin: str) -> Preprocessing:
     unit = 255 * (
         processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     )
-    resample = processor.get("resample", 2 if kind == "vit" else 3)
+    resample = processor.get("resample", 2 if config["model_type"] == "vit" else 3)
+    mean, std = (
+        by_channel(processor.get(name, 0.5) if normalizes else plain, config.get("num_channels", 3))
+        for name, plain in (("image_mean", 0), ("image_std", 1))
+    )
     fields = {
         "height": height,
         "width": width,
-        "mean": [
-            x / unit for x in (processor.get("image_mean", [0.5] * 3) if normalizes else [0] * 3)
-        ],
-        "std": [
-            x / unit for x in (processor.get("image_std", [0.5] * 3) if normalizes else [1] * 3)
-        ],
+        "mean": [x / unit for x in mean],
+        "std": [x / unit for x in std],
         "shortest_side": shortest,
         "interpolation": {2: "bilinear", 3: "bicubic"}.get(resample, resample),
     }

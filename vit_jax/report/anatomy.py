@@ -1,4 +1,4 @@
-"""Pictures of the measures in `inside`."""
+"""Pictures of a model's `Analysis`."""
 
 import numpy as np
 from matplotlib import colormaps
@@ -6,22 +6,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vit_jax.report.drawing import bare, canvas, colour, label, mosaic
-from vit_jax.storage.arrays import Inside
+from vit_jax.storage.arrays import Analysis
 
 _DECADES = 3  # of the receptive fields' colour scale
 
 
-def receptive_fields(models: dict[str, Inside]) -> Figure:
-    """One row a model. Grey pixels have no effect at all."""
-    columns = max(len(inside.blocks) for inside in models.values())
+def receptive_fields(models: dict[str, Analysis]) -> Figure:
+    """One row per model. Grey pixels have no effect at all."""
+    columns = max(len(analysis.blocks) for analysis in models.values())
     figure = Figure((4.6, 0.7 + 1.45 * len(models)), layout="constrained")
     grid = figure.subplots(len(models), columns, squeeze=False)
     palette = colormaps["magma"].with_extremes(bad="#c8c8c8")
-    for row, (name, inside) in zip(grid, models.items(), strict=True):
+    for row, (name, analysis) in zip(grid, models.items(), strict=True):
         for axes in row:
             bare(axes)
         row[0].set_ylabel(label(name, 16))
-        for axes, block, field in zip(row, inside.blocks, inside.receptive_fields, strict=False):
+        for axes, block, field in zip(
+            row, analysis.blocks, analysis.receptive_fields, strict=False
+        ):
             with np.errstate(divide="ignore", invalid="ignore"):
                 shown = axes.imshow(np.log10(field / field.max()), palette, vmin=-_DECADES, vmax=0)
             axes.set_title(f"block {block}\nsees {(field > 0).mean():.0%}", size=9)

@@ -7,9 +7,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from vit_jax.models.card import ImageCard
 from vit_jax.report.drawing import canvas, colour, dashes, label
 from vit_jax.report.records import Group
-from vit_jax.storage.card import ModelCard
+from vit_jax.tasks.scores import MOST_IN_A_MATRIX
 
 _MOST_CLASSES = 20  # that are named in a figure
 _AXES = {
@@ -22,7 +23,7 @@ _AXES = {
 
 
 def curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
-    """One line a run, in its group's colour."""
+    """One line per run, in its group's colour."""
     figure, axes = canvas(height=3.1 + 0.1 * len(groups))
     (x_name, x_scale), (y_name, y_scale), legend = _AXES[x], _AXES[y], {}
     for number, group in enumerate(groups):
@@ -45,7 +46,7 @@ def curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
 
 def by_class(groups: Sequence[Group]) -> Figure:
     """For groups with the same test set. Of many classes, it shows the hardest."""
-    recalls = np.array([_confusion(group).diagonal() for group in groups])
+    recalls = np.array([_recalls(group) for group in groups])
     present = np.flatnonzero(np.isfinite(recalls).all(axis=0))
     hardest = present[np.argsort(recalls[:, present].mean(axis=0), kind="stable")][:_MOST_CLASSES]
     figure, axes = canvas(height=1.2 + 0.22 * len(hardest) + 0.1 * len(groups))
@@ -68,7 +69,9 @@ def by_class(groups: Sequence[Group]) -> Figure:
     return figure
 
 
-def confusion(group: Group) -> Figure:
+def confusion(group: Group) -> Figure | None:
+    if len(_classes(group)) > MOST_IN_A_MATRIX:
+        return None
     shares, names = np.nan_to_num(100 * _confusion(group)), _classes(group)
     figure, axes = canvas(height=4.4)
     axes.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=10)  # the root lets small shares show
@@ -92,19 +95,27 @@ def mistakes(group: Group) -> Figure | None:
     if not len(answers.mistakes):
         return None
     rows = -(-len(answers.mistakes) // 4)
-    figure = Figure((4.6, 0.35 + 1.4 * rows), layout="constrained")
+    figure = Figure((4.6, 0.35 + 1.5 * rows), layout="constrained")
     figure.suptitle(f"{label(group.name, 30)}: the most confident mistakes", size=10)
     for place, (n, picture) in enumerate(zip(answers.mistakes, answers.pictures, strict=True)):
         axes = figure.add_subplot(rows, 4, place + 1, xticks=[], yticks=[], frame_on=False)
         axes.imshow(picture, cmap="gray", vmin=0, vmax=255)
         guess, truth = (label(names[x[n]], 12) for x in (answers.guesses, answers.labels))
-        axes.set_xlabel(f"{guess} {answers.confidence[n]:.0%}\nis {truth}", size=8)
+        axes.set_xlabel(f"predicted\n{guess} ({answers.confidence[n]:.0%}),\ntrue {truth}", size=7)
     return figure
 
 
 def _classes(group: Group) -> tuple[str, ...]:
-    assert isinstance(group.first.card, ModelCard)
+    assert isinstance(group.first.card, ImageCard)
     return group.first.card.class_names
+
+
+def _recalls(group: Group) -> np.ndarray:
+    """Over all seeds. NaN for a class without test images."""
+    labels, guesses = np.concatenate([(x.labels, x.guesses) for x in group.answers], axis=1)
+    count = len(_classes(group))
+    with np.errstate(invalid="ignore"):
+        return np.bincount(labels, labels == guesses, count) / np.bincount(labels, minlength=count)
 
 
 def _confusion(group: Group) -> np.ndarray:

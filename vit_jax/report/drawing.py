@@ -8,11 +8,16 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from etils import epath
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image
 
+from vit_jax.system import files
+from vit_jax.system.errors import UserError
 from vit_jax.system.terminal import printable
 
+_DPI = 150
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _STYLE: Any = {
     "font.size": 9,
@@ -68,9 +73,25 @@ def bare(axes: Axes) -> None:
     axes.set(xticks=[], yticks=[], frame_on=False)
 
 
-def encoded(figure: Figure, kind: str) -> bytes:
-    """As `png` or `svg`."""
+def as_svg(figure: Figure) -> bytes:
     file = io.BytesIO()
-    metadata = {"Software": None} if kind == "png" else dict.fromkeys(("Creator", "Date"))
-    figure.savefig(file, format=kind, dpi=150, metadata=metadata)
+    figure.savefig(file, format="svg", dpi=_DPI, metadata=dict.fromkeys(("Creator", "Date")))
     return file.getvalue()
+
+
+def save_png(figure: Figure, path: epath.Path) -> None:
+    """Replaces only a picture that we drew."""
+    if path.exists() and not _is_ours(path):
+        raise UserError(f"{path} exists, and vit_jax did not draw it. Move it, or write elsewhere.")
+    with files.atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=_DPI, metadata={"Software": "vit_jax"})
+
+
+def _is_ours(path: epath.Path) -> bool:
+    """Pictures of the first release name no software. They hold only their resolution."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        image = Image.open(file, formats=["PNG"])
+        is_bare = image.mode == "RGBA" and list(image.info) == ["dpi"]
+        is_early = is_bare and round(image.info["dpi"][0]) == _DPI
+        return is_early or image.info.get("Software") == "vit_jax"
+    return False

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from vit_jax.report import anatomy, charts, drawing, tables
 from vit_jax.report.records import Group
 from vit_jax.system import files
+from vit_jax.system.errors import UserError
 from vit_jax.system.terminal import printable
 
 Figures = Iterator[tuple[str, Figure | None]]  # with their names
@@ -25,19 +26,19 @@ def write(
     title: str | None = None,
 ) -> None:
     """Writes the page, and into the folder `figures`, if one is given, each figure as a PNG."""
+    require_replaceable(path)
     sections, taken = {}, set[str]()
     with drawing.styled():
         for section, drawn in {
             "learning": _learning,
             "answers": _answers,
-            "inside": _inside,
+            "analysis": _analysis,
         }.items():
             made = [(name, figure) for name, figure in drawn(groups) if figure]
             sections[section] = [_Picture(name, _address(figure)) for name, figure in made]
             for name, figure in made if figures else ():
                 assert figures
-                with files.atomic_write(figures / f"{unique_stem(name, taken)}.png") as file:
-                    file.write(drawing.encoded(figure, "png"))
+                drawing.save_png(figure, figures / f"{unique_stem(name, taken)}.png")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vit_jax.report", "."), autoescape=True, trim_blocks=True
     )
@@ -52,6 +53,18 @@ def write(
     )
     with files.atomic_write(path) as file:
         file.write(html.encode(errors="replace"))
+
+
+def require_replaceable(path: epath.Path) -> None:
+    """`--out=runs/a/config.json` or a page of the user's own must not be lost."""
+    if not path.exists():
+        return
+    if not path.is_dir():
+        with path.open("rb") as file:
+            start = file.read(400)
+        if not start or b'content="vit_jax"' in start:
+            return
+    raise UserError(f"{path} exists, and is not an earlier report. Move it, or write elsewhere.")
 
 
 def unique_stem(name: str, taken: set[str]) -> str:
@@ -70,7 +83,7 @@ class _Picture:
 
 
 def _address(figure: Figure) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(drawing.encoded(figure, "svg")).decode()
+    return "data:image/svg+xml;base64," + base64.b64encode(drawing.as_svg(figure)).decode()
 
 
 def _learning(groups: Sequence[Group]) -> Figures:
@@ -88,20 +101,20 @@ def _answers(groups: Sequence[Group]) -> Figures:
     yield from ((f"mistakes, {group.name}", charts.mistakes(group)) for group in scored)
 
 
-def _inside(groups: Sequence[Group]) -> Figures:
-    models = {group.name: group.first.inside for group in groups if group.first.inside}
-    if models:
-        yield "receptive fields", anatomy.receptive_fields(models)
-    for name, inside in models.items():
-        if inside.attention_distance is not None:
+def _analysis(groups: Sequence[Group]) -> Figures:
+    models = {group.name: group.first.analysis for group in groups if group.first.analysis}
+    if with_fields := {name: found for name, found in models.items() if len(found.blocks)}:
+        yield "receptive fields", anatomy.receptive_fields(with_fields)
+    for name, analysis in models.items():
+        if analysis.attention_distance is not None:
             yield (
                 f"attention distance, {name}",
-                anatomy.attention_distance(name, inside.attention_distance),
+                anatomy.attention_distance(name, analysis.attention_distance),
             )
-        if inside.position_similarity is not None:
+        if analysis.position_similarity is not None:
             yield (
                 f"positions, {name}",
-                anatomy.position_similarity(name, inside.position_similarity),
+                anatomy.position_similarity(name, analysis.position_similarity),
             )
-        if inside.filters is not None:
-            yield f"patch filters, {name}", anatomy.patch_filters(name, inside.filters)
+        if analysis.filters is not None:
+            yield f"patch filters, {name}", anatomy.patch_filters(name, analysis.filters)

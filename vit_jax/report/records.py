@@ -11,11 +11,12 @@ from etils import epath
 
 from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import FREE_FIELDS
-from vit_jax.storage.arrays import Answers, Inside
-from vit_jax.storage.card import Card, read_card
+from vit_jax.models.card import Card
+from vit_jax.storage.arrays import Analysis, Answers
 from vit_jax.storage.metrics import Row, read_rows
 from vit_jax.storage.run import Run
 from vit_jax.system.errors import UserError
+from vit_jax.tasks.task import Metric, task_named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,20 +26,32 @@ class Record:
     settings: dict[str, Any]  # by dotted path; only those that change the mathematics
     data: dict[str, str]  # the fingerprint of each split
     card: Card
+    parameters: int
     rows: list[Row]
     result: dict[str, Any]  # empty while the run is unfinished
     answers: Answers | None
-    inside: Inside | None
+    analysis: Analysis | None
 
     @classmethod
     def read(cls, run: Run) -> "Record":
-        data, card, result = run.record()["data"], read_card(run.folder), run.result() or {}
+        record, card, result = run.record(), run.card(), run.result() or {}
         # The card knows the architecture of a pretrained model, and the config does not.
         fields = flatten(dataclasses.asdict(dataclasses.replace(run.config(), model=card.model)))
         seed = fields.pop("seed")
-        settings = {name: value for name, value in fields.items() if name not in FREE_FIELDS}
-        arrays = (Answers.read(run.folder), Inside.read(run.folder)) if result else (None, None)
-        return cls(run.folder, seed, settings, data, card, read_rows(run.folder), result, *arrays)
+        hidden = FREE_FIELDS.union(card.model.unused_fields)
+        settings = {k: v for k, v in fields.items() if k.partition(".")[0] not in hidden}
+        for name, fingerprint in record.get("code", {}).items():
+            settings[f"own {name}"] = fingerprint.partition(":")[2]
+        parameters = record.get("parameters") or card.parameters  # version 1 has none
+        arrays = (Answers.read(run.folder), Analysis.read(run.folder)) if result else (None, None)
+        rows = read_rows(run.folder)
+        return cls(
+            run.folder, seed, settings, record["data"], card, parameters, rows, result, *arrays
+        )
+
+    @property
+    def metric(self) -> Metric:
+        return task_named(self.card.task).metric
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Sequence
 
 import numpy as np
+from tqdm import tqdm
 
 from vit_jax.report.records import Group
 from vit_jax.report.significance import LEVEL, difference
-from vit_jax.training.progress import duration
-from vit_jax.training.scores import wilson_interval
+from vit_jax.tasks.scores import wilson_interval
 
 Table = list[list[str]]
 
@@ -17,7 +17,8 @@ _MOST_PAIRED = 5  # with more groups, each is tested against the first only
 
 
 def results(groups: Sequence[Group]) -> Table:
-    score = "test score" if any(group.values("test_bleu") for group in groups) else "test accuracy"
+    titles = {group.first.metric.title for group in groups}
+    score = f"test {titles.pop() if len(titles) == 1 else 'score'}"
     heading = ["run", "seeds", score, "95% interval", "parameters", "FLOPs", "time"]
     return [[*heading, "examples/s"], *map(_result, groups)]
 
@@ -69,9 +70,9 @@ def _result(group: Group) -> list[str]:
         group.name,
         str(len(group.finished) or len(group.records)),
         *_score(group),
-        f"{group.first.card.parameters:,}",
+        f"{group.first.parameters:,}",
         f"{flops:.2e}" if flops else "-",
-        duration(seconds) if seconds else "-",
+        tqdm.format_interval(seconds) if seconds else "-",
         f"{speed:,.0f}" if speed else "-",
     ]
 
@@ -80,12 +81,12 @@ def _score(group: Group) -> tuple[str, str]:
     """The mean with the seeds' standard deviation, and the interval from the test set's size."""
     if not group.finished:
         return "unfinished", "-"
-    bleu = group.values("test_bleu")
-    values = bleu or [100 * value for value in group.values("test_accuracy")]
+    metric = group.first.metric
+    values = [(100 if metric.is_share else 1) * x for x in group.values(f"test_{metric.name}")]
     mean, examples = statistics.fmean(values), group.first.result["test_examples"]
     spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
-    if bleu:
-        return f"BLEU {mean:.2f}{spread}", "-"
+    if not metric.is_share:
+        return f"{metric.text(mean)}{spread}", "-"
     low, high = wilson_interval(round(mean / 100 * examples), examples)
     return f"{mean:.2f}%{spread}", f"{100 * low:.2f} to {100 * high:.2f}"
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 import numpy as np
 from etils import epath
 
-from vit_jax.storage.checkpoints import require_version
+from vit_jax.storage.formats import require_version
 from vit_jax.system import files
 
 FORMAT_VERSION = 1
@@ -60,7 +60,7 @@ class Answers(_Arrays):
 
 
 @dataclasses.dataclass(frozen=True)
-class Inside(_Arrays):
+class Analysis(_Arrays):
     """Measures of a trained model's workings. Only a ViT has the last three."""
 
     FILE = "inside.safetensors"

@@ -1,108 +1,77 @@
-"""Orbax checkpoints, one folder a step, with checksums: Orbax restores damaged data silently.
+"""Orbax checkpoints, one folder per step, with checksums: Orbax restores damaged data silently.
 
-A checkpoint holds named items, each a flat dict of arrays that can be read without the others,
-and a JSON record with every array's shape, type and CRC-32.
+A checkpoint holds named items that can be read without each other, and a JSON record with every
+array's shape, type and CRC-32. The weights are nested as Flax has them, and other items are flat.
+In version 1 all items were flat, and the optimizer had state for frozen parameters too.
 """
 
 import contextlib
-import functools
 import itertools
 import json
 import logging
-import sys
-import traceback
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from etils import epath
 
 from vit_jax.data.source import checksum
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.formats import Damaged, by_path, require_version
+from vit_jax.storage.trees import TreeWriter, brief, is_read_error, read_tree
 from vit_jax.system import hosts, parallel
 from vit_jax.system.errors import UserError
 
-FORMAT_VERSION = 1
-Tree = Any
+FORMAT_VERSION = 2
+_NESTED = ("params", "model_state", "ema")
 
 log = logging.getLogger(__name__)
 
 
-class Damaged(UserError):
-    pass
-
-
-@functools.cache
-def _orbax() -> Any:
-    """Imports Orbax, and quietens it: it logs each failure, with tracebacks, before raising it."""
-    import orbax.checkpoint
-
-    def is_from_elsewhere(record: logging.LogRecord) -> bool:
-        frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
-        places = [record.pathname, str(record.msg), *(frame.filename for frame in frames)]
-        return not any("orbax" in place or "tensorstore" in place for place in places)
-
-    def on_unraisable(failure: Any, previous: Any = sys.unraisablehook) -> None:
-        if str(failure.exc_value) != "Event loop is closed":  # reads that outlive a failed one
-            previous(failure)
-
-    for name in ("absl", "asyncio"):  # asyncio reports the writes that fail after the first
-        logging.getLogger(name).addFilter(is_from_elsewhere)
-    sys.unraisablehook = on_unraisable
-    return orbax.checkpoint
+class Checkpoint(NamedTuple):
+    step: int
+    items: dict[str, Tree]  # of NumPy arrays
+    progress: dict[str, Any]
 
 
 class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
-        self._writer: Any = None
+        self._writer: TreeWriter | None = None
 
     def steps(self) -> list[int]:
-        names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
+        try:  # `exists` would take a read error for an empty folder
+            names = [path.name for path in self.folder.iterdir()]
+        except (FileNotFoundError, NotADirectoryError):
+            names = []
         return sorted(int(name) for name in names if name.isascii() and name.isdigit())
 
-    def save(self, step: int, items: Mapping[str, Tree], notes: Mapping[str, Any]) -> None:
+    def save(self, step: int, items: Mapping[str, Tree], progress: Mapping[str, Any]) -> None:
         """Returns once the arrays are copied. The write goes on until `wait` returns."""
-        ocp = _orbax()
         flat = {name: by_path(tree) for name, tree in items.items()}
         record = {
             "format_version": FORMAT_VERSION,
-            "notes": notes,
+            "progress": progress,
             "arrays": {name: jax.tree.map(_describe, arrays) for name, arrays in flat.items()},
         }
-        parts = {name: ocp.args.PyTreeSave(arrays) for name, arrays in flat.items() if arrays}
-        signed = ocp.args.JsonSave({**record, "checksum": _sign(record)})
-        self._writer = self._writer or ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        trees = {name: items[name] if name in _NESTED else x for name, x in flat.items() if x}
         with self._reporting_write_errors():
-            args = ocp.args.Composite(record=signed, **parts)
-            self._writer.save(self.folder / str(step), args=args)
+            self._writer = self._writer or TreeWriter()
+            self._writer.save(self.folder / str(step), trees, record | {"checksum": _sign(record)})
 
     def wait(self) -> None:
         if self._writer:
             with self._reporting_write_errors():
-                self._writer.wait_until_finished()
+                self._writer.wait()
 
-    def load(self, step: int, templates: Mapping[str, Tree]) -> tuple[dict[str, Tree], dict]:
-        """Reads and verifies some items as NumPy arrays, shaped like `templates`, and the notes."""
-        path = self.folder / str(step)
-        try:
-            record = json.loads((path / "record" / "metadata").read_bytes())
-            if record.pop("checksum") != _sign(record):
-                raise ValueError("its record does not match its checksum")
-            require_version(record, FORMAT_VERSION, path)
-            items = {
-                name: _read_item(path / name, record["arrays"][name], template)
-                for name, template in templates.items()
-            }
-        except (UserError, PermissionError, MemoryError):
-            raise
-        except Exception as error:  # Orbax raises a bare Exception for a truncated file
-            raise Damaged(f"The checkpoint {path} is damaged: {_brief(error)}.") from None
-        return items, record["notes"]
+    def load(self, step: int, templates: Mapping[str, Tree]) -> Checkpoint:
+        """Reads and verifies some items, shaped like `templates`. Only a fault that shows on two
+        reads counts as damage."""
+        with contextlib.suppress(Damaged):
+            return self._load(step, templates)
+        return self._load(step, templates)
 
-    def load_newest_whole(
-        self, templates: Mapping[str, Tree]
-    ) -> tuple[dict[str, Tree], dict] | None:
+    def load_newest_whole(self, templates: Mapping[str, Tree]) -> Checkpoint | None:
         """Like `load`, but sets damaged checkpoints aside until one is whole."""
         found, damaged = None, {}
         with hosts.together():
@@ -112,6 +81,11 @@ class Checkpoints:
                     break
                 except Damaged as error:
                     damaged[step] = error
+        if len(set(steps := hosts.gathered(found.step if found else 0))) > 1:
+            raise UserError(
+                f"The hosts see different checkpoints in {self.folder}: of the steps {steps}. "
+                "Nothing was changed. Check the shared file system, and start all of them again."
+            )
         with hosts.together():
             for step, problem in damaged.items() if hosts.is_lead() else ():
                 names = (self.folder / f"{step}.damaged-{n}" for n in itertools.count(1))
@@ -135,6 +109,28 @@ class Checkpoints:
             if path.name.endswith(".deleted") or ".orbax-checkpoint-tmp" in path.name:
                 path.rmtree()
 
+    def _load(self, step: int, templates: Mapping[str, Tree]) -> Checkpoint:
+        path = self.folder / str(step)
+        try:
+            record = json.loads((path / "record" / "metadata").read_bytes())
+            if record.pop("checksum") != _sign(record):
+                raise ValueError("its record does not match its checksum")
+            require_version(record, FORMAT_VERSION, path)
+            items = {name: _read_item(path / name, record, x) for name, x in templates.items()}
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # Orbax raises a bare Exception for a truncated file
+            if is_read_error(error):
+                raise UserError(
+                    f"Cannot read the checkpoint {path}: {brief(error)}. Nothing was changed. "
+                    "Check the disk or the connection, and run the command again."
+                ) from None
+            raise Damaged(f"The checkpoint {path} is damaged: {brief(error)}.") from None
+        is_first = record["format_version"] == 1
+        return Checkpoint(
+            step, items, _migrated(record["notes"]) if is_first else record["progress"]
+        )
+
     @contextlib.contextmanager
     def _reporting_write_errors(self) -> Iterator[None]:
         try:
@@ -142,46 +138,35 @@ class Checkpoints:
         except Exception as error:
             self._writer = None
             raise UserError(
-                f"Cannot write a checkpoint in {self.folder}: {_brief(error)}. Earlier checkpoints "
-                "are whole. Free some space or mend the permissions, and run the command again."
+                f"Cannot write a checkpoint in {self.folder}: {brief(error)}. Earlier checkpoints "
+                "are whole. Free some space or fix the permissions, and run the command again."
             ) from None
 
 
-def require_version(record: Mapping[str, Any], known: int, path: epath.Path) -> None:
-    version = record.get("format_version")
-    if not isinstance(version, int) or version > known:
-        raise UserError(
-            f"{path} has format version {version}, and this vit_jax reads versions up to {known}. "
-            "Upgrade vit_jax."
-        )
-
-
-def by_path(tree: Tree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _read_item(path: epath.Path, described: dict[str, Any], template: Tree) -> Tree:
-    ocp = _orbax()
-    wanted = by_path(template)
+def _read_item(path: epath.Path, record: dict[str, Any], template: Tree) -> Tree:
+    described, wanted = record["arrays"].get(path.name, {}), by_path(template)
     shapes = {name: tuple(entry["shape"]) for name, entry in described.items()}
-    if odd := set(shapes.items()) ^ {(name, tuple(x.shape)) for name, x in wanted.items()}:
-        raise UserError(
-            f"{path} does not belong to this run's model: they differ in {min(odd)[0]}. "
-            "Put back the run's own config.json, model.json and checkpoints."
-        )
-    if not wanted:
-        return template
-    handler = ocp.PyTreeCheckpointHandler()  # unlike a checkpointer, it waits for no other host
-    claimed = handler.metadata(path).tree  # Orbax takes memory for whatever this says
-    if {name: tuple(entry.shape) for name, entry in claimed.items()} != shapes:
-        raise ValueError("its arrays do not have the sizes in its record")
-    as_numpy = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in wanted}
-    arrays = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+    has_spare = record["format_version"] == 1 and path.name == "opt_state"
+    for name in sorted(wanted.keys() | (() if has_spare else shapes.keys())):
+        here = tuple(wanted[name].shape) if name in wanted else "missing"
+        if shapes.get(name) != here:
+            raise UserError(
+                f"{path} does not belong to this model: {name} is {shapes.get(name, 'missing')} "
+                f"there and {here} here. Use the run's own model, optimizer and files."
+            )
+    arrays = read_tree(path, shapes) if wanted else {}
     for name in wanted:
         if _describe(arrays[name]) != described[name]:
             raise ValueError(f"{name} does not match its checksum")
-    return jax.tree.unflatten(jax.tree.structure(template), [np.asarray(arrays[n]) for n in wanted])
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
+
+
+def _migrated(notes: dict[str, Any]) -> dict[str, Any]:
+    """A run's progress, from the `notes` of version 1."""
+    names = {"val_accuracy": "val_score", "best_accuracy": "best_score"}
+    progress = {names.get(name, name): value for name, value in notes.items()}
+    pending = [{"train_loss": loss} for loss in progress.pop("losses", ())]
+    return progress | {"pending": pending}
 
 
 def _describe(array: Any) -> dict[str, Any]:
@@ -191,14 +176,3 @@ def _describe(array: Any) -> dict[str, Any]:
 
 def _sign(record: Mapping[str, Any]) -> str:
     return checksum(json.dumps(record, sort_keys=True).encode())
-
-
-def _brief(error: BaseException) -> str:
-    """The root cause in one line, without TensorStore's trail of source locations."""
-    while error.__cause__:
-        error = error.__cause__
-    text = " ".join(str(error).split()) or type(error).__name__
-    for cause in ("No space left on device", "File too large", "Disk quota exceeded"):
-        if cause in text:
-            return cause
-    return text.split(" [source locations")[0][:200].rstrip(".")

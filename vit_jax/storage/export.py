@@ -1,48 +1,62 @@
 """An exported model: a folder with `model.json` and `weights.safetensors`."""
 
-import json
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 
 from vit_jax.data.source import checksum
-from vit_jax.storage.card import ModelCard, for_images, read_card
-from vit_jax.storage.checkpoints import Damaged, Tree, by_path, require_version
+from vit_jax.models.card import ImageCard, for_images
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.card import canonical, read_card, write_card
+from vit_jax.storage.formats import Damaged, by_path, require_version
 from vit_jax.system import files
+from vit_jax.system.errors import UserError
 
 FORMAT_VERSION = 1
 WEIGHTS = "weights.safetensors"
 FILES = (WEIGHTS, "model.json", "export.json")
 
 
-def write(folder: epath.Path, card: ModelCard, variables: Tree) -> None:
+def write(folder: epath.Path, card: ImageCard, variables: Tree) -> None:
     import safetensors.numpy
 
     tensors = {name: np.ascontiguousarray(x) for name, x in by_path(variables).items()}
-    card.write(folder)
+    write_card(folder, card)
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors))
     record = {"format_version": FORMAT_VERSION, "crc32": _checksum(folder, tensors)}
     files.write_json(folder / "export.json", record)
 
 
-def read(folder: epath.Path, tensors: Mapping[str, np.ndarray]) -> tuple[ModelCard, Tree]:
+def read(
+    folder: epath.Path, tensors: Mapping[str, np.ndarray], module: Any = None
+) -> tuple[ImageCard, Tree]:
     """Verifies `tensors`, the content of the folder's weights file, and arranges them."""
     record = files.read_json(folder / "export.json")
     require_version(record, FORMAT_VERSION, folder)
     if record.get("crc32") != _checksum(folder, tensors):
         raise Damaged(f"{folder} is damaged: it does not match its checksum. Export it again.")
-    card = for_images(read_card(folder), folder)
-    shapes = card.shapes()
-    if odd := tensors.keys() ^ by_path(shapes).keys():
-        raise Damaged(f"{folder} is damaged: its files disagree about {min(odd)}. Export it again.")
+    card = for_images(read_card(folder).with_module(module), folder)
+    shapes = card.shapes
+    have, need = ({(k, x.shape) for k, x in by_path(tree).items()} for tree in (tensors, shapes))
+    if odd := have ^ need:
+        raise UserError(f"{folder} does not belong to this model: they differ in {min(odd)[0]}.")
     return card, jax.tree.unflatten(
         jax.tree.structure(shapes), [tensors[n] for n in by_path(shapes)]
     )
 
 
+def is_ours(folder: epath.Path) -> bool:
+    """Whether the folder holds an export, and nothing else."""
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    try:
+        return names <= set(FILES) and "crc32" in files.read_json(folder / "export.json")
+    except (UserError, NotADirectoryError):
+        return False
+
+
 def _checksum(folder: epath.Path, tensors: Mapping[str, np.ndarray]) -> str:
-    """Of the card's values and the weights. Changing the card's line endings does no harm."""
-    card = json.dumps(files.read_json(folder / "model.json"), sort_keys=True).encode()
+    card = canonical(files.read_json(folder / "model.json"))
     return checksum(card, *(tensors[name] for name in sorted(tensors)))

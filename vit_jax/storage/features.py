@@ -9,18 +9,20 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from vit_jax.storage.card import ModelCard
-from vit_jax.storage.checkpoints import Tree
+from vit_jax.data.source import checksum
+from vit_jax.models.card import ImageCard
+from vit_jax.models.tracing import Tree
 from vit_jax.system import runtime
 
 log = logging.getLogger(__name__)
 
 
 class FeatureCache:
-    """One SQLite file a backbone. Rows are found by a hash of the resized image's pixels."""
+    """One SQLite file per backbone. Rows are found by a hash of the resized image's pixels, and
+    end in a checksum; a row that fails it is computed again."""
 
-    def __init__(self, card: ModelCard, variables: Tree, dtype: str) -> None:
-        digest = hashlib.sha256(f"1 {card.model} {card.preprocessing} {dtype}".encode())
+    def __init__(self, card: ImageCard, variables: Tree, dtype: str) -> None:
+        digest = hashlib.sha256(f"2 {card.model} {card.preprocessing} {dtype}".encode())
         for leaf in jax.tree.leaves({name: tree["backbone"] for name, tree in variables.items()}):
             digest.update(np.ravel(leaf).data)
         path = runtime.cache_dir() / "features" / f"{digest.hexdigest()[:24]}.sqlite"
@@ -42,17 +44,23 @@ class FeatureCache:
             new = {key: row.tobytes() for key, row in zip(missing, values, strict=True)}
             rows |= new
             with contextlib.suppress(sqlite3.Error), self._database:  # a full disk only costs time
-                self._database.executemany("replace into features values (?, ?)", new.items())
+                signed = [(key, row + _signature(key, row)) for key, row in new.items()]
+                self._database.executemany("replace into features values (?, ?)", signed)
         return np.stack([np.frombuffer(rows[key], np.float32) for key in keys])
 
     def close(self) -> None:
         self._database.close()
 
     def _stored(self, key: bytes) -> bytes:
-        with contextlib.suppress(sqlite3.Error):
+        with contextlib.suppress(sqlite3.Error, UnicodeDecodeError):
             for (row,) in self._database.execute("select row from features where key = ?", [key]):
-                return row
+                if isinstance(row, bytes) and row[-8:] == _signature(key, row[:-8]):
+                    return row[:-8]
         return b""
+
+
+def _signature(key: bytes, row: bytes) -> bytes:
+    return checksum(key, row).encode()
 
 
 def _connect(path: str) -> sqlite3.Connection:

@@ -14,8 +14,10 @@ Row = dict[str, Any]
 
 def read_rows(folder: epath.Path) -> list[Row]:
     """The whole rows. A crash may have torn the last one."""
-    path, rows = folder / "metrics.jsonl", []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    lines, rows = [], []
+    with contextlib.suppress(FileNotFoundError):
+        lines = (folder / "metrics.jsonl").read_bytes().splitlines()
+    for line in lines:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict) and "step" in row]

@@ -13,19 +13,20 @@ import filelock
 
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
-from vit_jax.storage.card import Card, read_card
-from vit_jax.storage.checkpoints import Checkpoints, Damaged, Tree, require_version
+from vit_jax.data.source import checksum
+from vit_jax.models.card import Card
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.card import VOCABULARY, as_record, canonical, read_card, write_card
+from vit_jax.storage.checkpoints import Checkpoints
+from vit_jax.storage.formats import Damaged, require_version
 from vit_jax.system import files, hosts
 from vit_jax.system.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 recorded only the data, which it divided by other rules
+_DERIVED = ("result.json", "report.html", "inside.safetensors")  # from the last checkpoint
 _OWN_FILES = (
-    "config.json",
-    "model.json",
-    "metrics.jsonl",
-    "result.json",
-    "report.html",
-    "checkpoints",
+    *("config.json", "model.json", VOCABULARY, "metrics.jsonl", "parameters.txt", "checkpoints"),
+    *("answers.safetensors", *_DERIVED),
 )
 
 log = logging.getLogger(__name__)
@@ -47,12 +48,27 @@ class Run:
         return self.folder.is_dir() and (self.folder / "run.json").exists()
 
     def record(self) -> dict[str, Any]:
-        record = files.read_json(self.folder / "run.json")
-        require_version(record, FORMAT_VERSION, self.folder)
+        path = self.folder / "run.json"
+        record = files.read_json(path)
+        require_version(record, FORMAT_VERSION, path)
+        data = record.get("data")
+        if not isinstance(data, dict) or not data.keys() >= {"train", "val", "test"}:
+            raise Damaged(f"{path} is damaged: its `data` is missing. Restore it from a copy.")
         return record
 
-    def holds_text(self) -> bool:
-        return self.exists() and self.config().model.kind == "translator"
+    def has_legacy_splits(self) -> bool:
+        """Whether the run has begun on data that was read by the rules of format version 1."""
+        return self.exists() and self.has_begun() and self.record()["format_version"] == 1
+
+    def card(self) -> Card:
+        """Verified against the checksum that the run began with."""
+        wanted, card = self.record().get("card_crc32"), read_card(self.folder)
+        if wanted not in (None, self._card_checksum()):
+            raise Damaged(
+                f"{self.folder / 'model.json'} has been edited or damaged. Restore it from a copy, "
+                "or run the training command again to rebuild it."
+            )
+        return card
 
     def config(self) -> Config:
         path = self.folder / "config.json"
@@ -63,39 +79,47 @@ class Run:
         path = self.folder / "result.json"
         return files.read_json(path) if path.exists() else None
 
-    def weights(self) -> tuple[Card, Tree]:
-        """Verified, and without the optimizer's state. Damage is refused, not passed over."""
-        self.record()
-        card = read_card(self.folder)
+    def weights(self, module: Any = None) -> tuple[Card, Tree]:
+        """Verified, and without the optimizer's state. Damage is refused, not passed over.
+
+        Args:
+          module: the user's own, if the run trained one.
+        """
+        card = self.card().with_module(module)
+        return card, self.variables(card)
+
+    def variables(self, card: Card) -> Tree:
         steps = [self._step] if self._step else self.checkpoints.steps()
         if not steps:
             raise UserError(f"{self.folder} has no checkpoint yet. Run its training command.")
         if self.result() is None:
             log.warning(f"{self.folder} is unfinished: this is its checkpoint of step {steps[-1]}.")
-        shapes = card.shapes()
+        shapes = card.shapes
         model_state = {name: tree for name, tree in shapes.items() if name != "params"}
         current = {"params": shapes["params"], "model_state": model_state}
         try:
-            items, _ = self.checkpoints.load(
-                steps[-1], {"ema": shapes} if self.config().ema else current
-            )
+            wanted = {"ema": shapes} if self.config().ema else current
+            items = self.checkpoints.load(steps[-1], wanted).items
         except Damaged as error:
             raise Damaged(f"{error} Run the training command again to rebuild it.") from None
-        return card, items.get("ema") or {"params": items["params"], **items["model_state"]}
+        return items.get("ema") or {"params": items["params"], **items["model_state"]}
 
     @contextlib.contextmanager
-    def claimed(self, config: Config, card: Card, data: Mapping[str, str]) -> Iterator[None]:
+    def claimed(
+        self, config: Config, card: Card, data: Mapping[str, str], code: Mapping[str, str]
+    ) -> Iterator[None]:
         """Owns the folder while the block runs, for a new run or the same one again.
 
         Args:
           data: the fingerprint of each split.
+          code: the fingerprint of each argument that the user's own code came in by.
         """
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 if hosts.is_lead():
                     stack.enter_context(self._locked())
                     self.require_config(config)
-                    self._begin(config, card, data)
+                    self._begin(config, card, data, code)
             with hosts.together():
                 if not hosts.is_lead():
                     self._require_same_as_lead(config, data)
@@ -152,39 +176,78 @@ class Run:
                     f"{self.folder} holds no run, but it has a {taken[0]} that training would "
                     "overwrite. Choose another --workdir."
                 )
-        elif self.has_begun():
-            self.record()
-            if changes := _differences(self.config(), config, FREE_FIELDS):
-                raise UserError(
-                    f"{self.folder} holds a run with another config: {changes}. "
-                    "Choose another --workdir, or undo the change to resume."
-                )
+            return
+        self.record()
+        if self.has_begun() and (changes := _differences(self.config(), config, FREE_FIELDS)):
+            raise UserError(
+                f"{self.folder} holds a run with another config: {changes}. "
+                "Choose another --workdir, or undo the change to resume."
+            )
 
     def changes_in(self, data: Mapping[str, str]) -> str:
         """How some splits' fingerprints differ from those that the run began with, if at all."""
         old = self.record()["data"]
         return "; ".join(f"{n} was {old[n]}, and is {data[n]}" for n in data if old[n] != data[n])
 
-    def _begin(self, config: Config, card: Card, data: Mapping[str, str]) -> None:
+    def _begin(
+        self, config: Config, card: Card, data: Mapping[str, str], code: Mapping[str, str]
+    ) -> None:
+        crc32 = checksum(canonical(as_record(card)))
         if not self.has_begun():
-            record = {"format_version": FORMAT_VERSION, "data": data}
-            files.write_json(self.folder / "run.json", record)
-            card.write(self.folder)
+            record = {
+                "data": data,
+                "code": code,
+                "card_crc32": crc32,
+                "parameters": card.parameters,
+            }
+            files.write_json(self.folder / "run.json", {"format_version": FORMAT_VERSION, **record})
+            write_card(self.folder, card)
         elif changes := self.changes_in(data):
             raise UserError(
                 f"The dataset has changed since {self.folder} began: {changes}. "
                 "Put the data back to resume, or choose another --workdir to start anew."
             )
+        else:
+            self._require_code(code)
+            self._restore_card(card, crc32)
         files.write_json(self.folder / "config.json", dataclasses.asdict(config))
+
+    def _require_code(self, code: Mapping[str, str]) -> None:
+        """A fingerprint is `VERSIONS:HASH`. Hashes from other library versions do not compare."""
+        before = self.record().get("code", {})
+        for name in sorted(before.keys() | code.keys()):
+            old, new = before.get(name), code.get(name)
+            if old and new and old.split(":")[0] != new.split(":")[0]:
+                log.warning(
+                    f"The libraries have changed, so {name}= cannot be checked to be the same."
+                )
+            elif old != new:
+                how = "another" if old and new else "its own" if old else "no"
+                raise UserError(
+                    f"{self.folder} holds a run that began with {how} {name}= argument. Pass the "
+                    "same arguments to vit_jax.train to resume, or choose another workdir."
+                )
+
+    def _restore_card(self, card: Card, crc32: str) -> None:
+        try:
+            self.card()
+        except UserError:
+            if crc32 != self.record().get("card_crc32"):
+                raise
+            write_card(self.folder, card)
+            log.warning(f"{self.folder / 'model.json'} was edited or damaged, and is rebuilt.")
+
+    def _card_checksum(self) -> str:
+        return checksum(canonical(files.read_json(self.folder / "model.json")))
 
     def reopen(self, card: Card) -> None:
         """Withdraws the result, in case training has had to go back to an earlier checkpoint."""
         from clu.parameter_overview import get_parameter_overview
 
         if hosts.is_lead():
-            for name in ("result.json", "report.html", "inside.safetensors"):
+            for name in _DERIVED:
                 (self.folder / name).unlink(missing_ok=True)
-            table = get_parameter_overview(card.shapes()["params"], include_stats=False)
+            table = get_parameter_overview(card.shapes["params"], include_stats=False)
             (self.folder / "parameters.txt").write_text(table + "\n")
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The exceptions that the command line prints as one message, without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the cure."""
+    """An error that the user can fix. The message names the cause and the cure."""
 
 
 class DataUnavailable(UserError):
@@ -14,6 +17,30 @@ class DataUnavailable(UserError):
 
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal and saved its state. The same call resumes it."""
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Turns an error in the user's own code into a short one, with the original as its cause."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        problem = " ".join(str(error).split())[:300]
+        raise UserError(f"{what}: {type(error).__name__}: {problem}") from error
+
+
+def require_signature(name: str, function: Any, wanted: str, *args: Any, **kwargs: Any) -> None:
+    """Refuses a user's function that cannot be called with these arguments."""
+    if not callable(function):
+        raise UserError(f"{name} must be a function {wanted}, not a {type(function).__name__}.")
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UserError(f"{name} must take the arguments {wanted}: {error}.") from None
+    except ValueError:  # some built-in functions do not tell
+        pass
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

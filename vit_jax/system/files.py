@@ -4,11 +4,14 @@ import contextlib
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 from etils import epath
 
+from vit_jax.system import signals
 from vit_jax.system.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,16 +31,21 @@ def is_remote(path: epath.Path) -> bool:
 def atomic_write(path: epath.Path) -> Iterator[IO[bytes]]:
     """Yields a file that takes the name `path` only if the block ends without an error."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with signals.cleaning_up(partial.unlink):
         with partial.open("wb") as file:
             yield file
             if not is_remote(path):
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder for files that are moved into `parent` once they are all whole."""
+    folder = tempfile.TemporaryDirectory(dir=parent, prefix=".staging-")
+    with signals.cleaning_up(folder.cleanup):
+        yield Path(folder.name)
 
 
 def append(path: epath.Path, content: bytes) -> None:

@@ -56,9 +56,15 @@ def are_several() -> bool:
     return jax.distributed.is_initialized() and jax.process_count() > 1
 
 
+def gathered(number: int) -> list[int]:
+    """Every host's number. All must call this at the same point."""
+    if not are_several():
+        return [number]
+    return multihost_utils.process_allgather(np.int32(number)).tolist()
+
+
 def any_of(flag: bool) -> bool:
-    """Whether the flag is set on any host. All must call this at the same point."""
-    return bool(multihost_utils.process_allgather(np.int32(flag)).any()) if are_several() else flag
+    return any(gathered(flag))
 
 
 @contextlib.contextmanager

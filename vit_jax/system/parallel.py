@@ -16,7 +16,6 @@ AXIS = "data"
 
 def make_mesh(batch: int | None = None) -> Mesh:
     """All devices in one row. `batch` is the number of examples that they must share equally."""
-    runtime.configure()
     devices = jax.devices()
     if batch and batch % len(devices):
         if devices[0].platform != "cpu" or jax.process_count() > 1 or runtime.devices_are_chosen():

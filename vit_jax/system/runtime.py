@@ -1,16 +1,20 @@
-"""Process-wide settings. Commands apply them before JAX starts; importing applies nothing."""
+"""Process-wide settings. The command line and `train` apply them; importing and loading do not."""
 
 import contextlib
 import functools
 import logging
 import os
 import sys
+import traceback
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import humanfriendly
 import platformdirs
+from tqdm import tqdm
 
-from vit_jax.system import allocator
+from vit_jax.system import allocator, terminal
 from vit_jax.system.errors import UserError
 
 _MAX_CPU_DEVICES = 8  # each device holds a copy of the state and repeats the optimizer's work
@@ -25,12 +29,22 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def require_memory(needed: int, what: str, cure: str) -> None:
+    """Refuses at once what would otherwise fill this machine's memory."""
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if needed > total:
+            size, limit = map(humanfriendly.format_size, (needed, total))
+            raise UserError(f"{what} needs {size}, and this machine has {limit} of memory. {cure}")
+
+
 @functools.cache
 def configure() -> None:
     """Turns on the compilation cache and the CPU tuning, leaving alone what the user has set."""
     import jax
 
     allocator.keep_freed_memory()
+    _quieten_libraries()
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         with contextlib.suppress(OSError):  # a read-only home only costs compilation time
             folder = cache_dir() / "compiled"
@@ -83,14 +97,27 @@ def log_to_stderr() -> None:
         logger.propagate = False
 
 
+def _quieten_libraries() -> None:
+    """Orbax logs each failure, with tracebacks, before raising it; we report it in one line."""
+    from PIL import Image
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+        places = [record.pathname, str(record.msg), *(frame.filename for frame in frames)]
+        return not any("orbax" in place or "tensorstore" in place for place in places)
+
+    for name in ("absl", "asyncio"):  # asyncio reports the writes that fail after the first
+        logging.getLogger(name).addFilter(is_from_elsewhere)
+    # Pillow warns from 89 megapixels on; `decoding.MAX_PIXELS` takes the place of that warning.
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
 def _cpu_devices() -> int:
-    """One XLA device a core, rounded down to a power of two so that it divides usual batches."""
+    """One XLA device per core, rounded down to a power of two so that it divides usual batches."""
     return min(_MAX_CPU_DEVICES, 1 << (cores().bit_length() - 1))
 
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        tqdm.write(terminal.printable_lines(prefix + record.getMessage()), file=sys.stderr)

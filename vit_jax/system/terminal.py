@@ -1,8 +1,11 @@
-"""Tables and counters for a terminal, and cells for a spreadsheet. Users' names stay text."""
+"""Tables and progress bars for a terminal, and cells for a spreadsheet. Users' names stay text."""
 
+import io
+import logging
 import sys
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
@@ -19,16 +22,45 @@ def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     return "\n".join("  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells)
 
 
-def counter(title: str, total: int, unit: str, always: bool = False) -> tqdm:
-    """A bar that shows while work takes long, or `always`."""
-    pause = 0.5 if sys.stderr.isatty() else 30  # a log file keeps every state of the bar
-    timing = {"delay": 0 if always else pause, "mininterval": pause, "maxinterval": 2 * pause}
-    return tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", leave=always, **timing)
+def progress_bar(title: str, total: int, unit: str, at_once: bool = False, **options: Any) -> tqdm:
+    """A bar that shows once the work takes long, or `at_once`. In a log file it is a line."""
+    is_terminal = sys.stderr.isatty()
+    pause = 0.5 if is_terminal else 10
+    return (tqdm if is_terminal else _ProgressLines)(
+        desc=title,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=0 if at_once else pause,
+        mininterval=pause,
+        miniters=0,
+        leave=at_once and not is_terminal,
+        disable=not logging.getLogger("vit_jax").isEnabledFor(logging.INFO),
+        **options,
+    )
+
+
+counter = progress_bar
+
+
+class _ProgressLines(tqdm):
+    """Prints whole lines. tqdm's own carriage returns go to a buffer."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(file=io.StringIO(), **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.n > self.initial:
+            print(self, file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
     """Escapes control characters, and bytes of a file name that are not UTF-8."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def spreadsheet_cell(text: str) -> str:

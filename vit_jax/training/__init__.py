@@ -1,1 +1,1 @@
-"""The state, the optimizer, the step and the loop."""
+"""Two ways to fit a model: gradient descent, and the linear probe."""

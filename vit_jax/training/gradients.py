@@ -3,32 +3,44 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array
 
 from vit_jax.data.loader import Batch
-from vit_jax.fast import Execution
+from vit_jax.fast.execution import Execution
+from vit_jax.models.tracing import Tree
 from vit_jax.system.parallel import AXIS
-from vit_jax.training.state import Tree
-from vit_jax.training.tasks import Task
 
-# (params, model_state, batch) -> ((loss, model_state), grads)
-Gradients = Callable[[Tree, Tree, Batch], tuple[tuple[Array, Tree], Tree]]
+Metrics = dict[str, Array]
+Result = tuple[Tree, Metrics, Tree]  # the gradients, the metrics and the new model state
+Gradients = Callable[[Tree, Tree, Tree, Batch], Result]  # of (params, frozen, model_state, batch)
+Loss = Callable[[Tree, Tree, Tree, Batch], tuple[Array, Tree, Metrics]]
 
 
-def make_gradients(task: Task, execution: Execution, mesh: Mesh, accum_steps: int) -> Gradients:
-    whole: Gradients = jax.value_and_grad(task.loss, has_aux=True)
+def make_gradients(loss: Loss, execution: Execution, mesh: Mesh, accum_steps: int) -> Gradients:
+    whole = differentiated(loss)
     if not execution.per_device:
         return accumulated(whole, accum_steps)
 
-    def local(params: Tree, model_state: Tree, batch: Batch) -> tuple[tuple[Array, Tree], Tree]:
-        # BatchNorm, the only model state, needs its whole batch at once.
+    def local(params: Tree, frozen: Tree, model_state: Tree, batch: Batch) -> Result:
+        # State, such as BatchNorm's, is updated from the whole batch at once.
         parts = 1 if model_state else execution.micro_batches(len(batch.weights))
-        return accumulated(whole, parts)(params, model_state, batch)
+        return accumulated(whole, parts)(params, frozen, model_state, batch)
 
     return accumulated(per_device(local, mesh), accum_steps)
+
+
+def differentiated(loss: Loss) -> Gradients:
+    def with_extras(*args: Tree) -> tuple[Array, tuple[Metrics, Tree]]:
+        value, model_state, metrics = loss(*args)
+        return value, ({"train_loss": value, **metrics}, model_state)
+
+    def gradients(params: Tree, frozen: Tree, model_state: Tree, batch: Batch) -> Result:
+        grads, extras = jax.grad(with_extras, has_aux=True)(params, frozen, model_state, batch)
+        return grads, *extras
+
+    return gradients
 
 
 def accumulated(gradients: Gradients, parts: int) -> Gradients:
@@ -36,16 +48,16 @@ def accumulated(gradients: Gradients, parts: int) -> Gradients:
     if parts == 1:
         return gradients
 
-    def total(params: Tree, model_state: Tree, batch: Batch) -> tuple[tuple[Array, Tree], Tree]:
-        def add(sums: Tree, part: Batch) -> tuple[Tree, None]:
-            (loss_sum, model_state), grads_sum = sums
-            (loss, model_state), grads = gradients(params, model_state, part)
-            return ((loss_sum + loss, model_state), optax.tree.add(grads_sum, grads)), None
+    def total(params: Tree, frozen: Tree, model_state: Tree, batch: Batch) -> Result:
+        def add(sums: tuple[Tree, Tree], part: Batch) -> tuple[tuple[Tree, Tree], Metrics]:
+            grads, metrics, model_state = gradients(params, frozen, sums[1], part)
+            return (optax.tree.add(sums[0], grads), model_state), metrics
 
         # A part takes every n-th example, so each device keeps the examples that it has.
         split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batch)
-        zero = (jnp.zeros(()), model_state), optax.tree.zeros_like(params)
-        return jax.lax.scan(add, zero, split)[0]
+        zero = optax.tree.zeros_like(params), model_state
+        (grads, model_state), metrics = jax.lax.scan(add, zero, split)
+        return grads, {name: each.sum() for name, each in metrics.items()}, model_state
 
     return total
 
@@ -53,12 +65,12 @@ def accumulated(gradients: Gradients, parts: int) -> Gradients:
 def per_device(gradients: Gradients, mesh: Mesh) -> Gradients:
     """Runs `gradients` on each device's own examples, and sums across devices once, at the end."""
 
-    def total(params: Tree, model_state: Tree, batch: Batch) -> tuple[tuple[Array, Tree], Tree]:
-        (loss, model_state), grads = gradients(params, model_state, batch)
-        loss, grads = jax.lax.psum((loss, grads), AXIS)
-        return (loss, model_state), grads
+    def total(params: Tree, frozen: Tree, model_state: Tree, batch: Batch) -> Result:
+        grads, metrics, model_state = gradients(params, frozen, model_state, batch)
+        grads, metrics = jax.lax.psum((grads, metrics), AXIS)
+        return grads, metrics, model_state
 
     whole, split = PartitionSpec(), PartitionSpec(AXIS)
     return jax.shard_map(
-        total, mesh=mesh, in_specs=(whole, whole, split), out_specs=whole, check_vma=False
+        total, mesh=mesh, in_specs=(whole, whole, whole, split), out_specs=whole, check_vma=False
     )

@@ -1,38 +1,30 @@
-"""A learning rate for each depth: layer-wise decay, and frozen early layers."""
+"""A learning rate for each depth: layer-wise decay, and frozen parameters."""
 
-import re
-
-import jax
+from flax import traverse_util
 
 from vit_jax.config.schema import FinetuneConfig
-from vit_jax.training.state import Tree
-
-_BLOCK = re.compile(r"(?:block|stage)(\d+)(?:_(\d+))?")
-_AFTER_THE_BLOCKS = re.compile(r"head/|backbone/(pre_logits|encoder/norm)/")
+from vit_jax.models.family import Layout
+from vit_jax.models.tracing import Path, Tree, is_inside
 
 
-def rate_factors(params: Tree, config: FinetuneConfig) -> Tree:
+def rate_factor(path: Path, layout: Layout, config: FinetuneConfig) -> float:
     """1 for the head, times `layer_decay` for each block below it. 0 marks a frozen parameter."""
-
-    def name(path: tuple) -> str:
-        return jax.tree_util.keystr(path, simple=True, separator="/")
-
-    def block(path: tuple) -> tuple[int, ...]:
-        match = _BLOCK.search(name(path))
-        return tuple(int(number or 0) for number in match.groups()) if match else ()
-
-    from_the_top = sorted({block(path) for path, _ in jax.tree.leaves_with_path(params)} | {()})[
-        ::-1
-    ]
-
-    def factor(path: tuple, _: jax.Array) -> float:
-        depth = 0 if _AFTER_THE_BLOCKS.match(name(path)) else 1 + from_the_top.index(block(path))
-        return config.layer_decay**depth if config.layers is None or depth <= config.layers else 0.0
-
-    return jax.tree.map_with_path(factor, params)
+    levels = [layout.top, *([block] for block in reversed(layout.blocks))]
+    depths = (n for n, level in enumerate(levels) if any(is_inside(path, x) for x in level))
+    depth = next(depths, len(levels))
+    is_frozen = path in layout.fixed or (config.layers is not None and depth > config.layers)
+    return 0.0 if is_frozen else config.layer_decay**depth
 
 
-def with_frozen(params: Tree, config: FinetuneConfig) -> Tree:
-    """Cuts the frozen parameters out of the backward pass, so that it ends where they begin."""
-    factors = rate_factors(params, config)
-    return jax.tree.map(lambda x, rate: x if rate else jax.lax.stop_gradient(x), params, factors)
+def split(params: Tree, layout: Layout, config: FinetuneConfig) -> tuple[Tree, Tree]:
+    """Returns the parameters that train, and the frozen ones."""
+    flat = traverse_util.flatten_dict(params)
+    trained = {path: x for path, x in flat.items() if rate_factor(path, layout, config)}
+    frozen = {path: x for path, x in flat.items() if path not in trained}
+    return traverse_util.unflatten_dict(trained), traverse_util.unflatten_dict(frozen)
+
+
+def merge(*trees: Tree) -> Tree:
+    """Undoes `split`."""
+    flat = {path: x for tree in trees for path, x in traverse_util.flatten_dict(tree).items()}
+    return traverse_util.unflatten_dict(flat)

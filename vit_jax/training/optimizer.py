@@ -1,13 +1,15 @@
 """The learning-rate schedule and the Optax optimizer."""
 
-import operator
+import functools
 
 import jax
 import optax
+from flax import traverse_util
 
 from vit_jax.config.schema import Config
-from vit_jax.training.layerwise import rate_factors
-from vit_jax.training.state import Tree
+from vit_jax.models.family import Layout
+from vit_jax.models.tracing import Tree
+from vit_jax.training.layerwise import rate_factor
 
 
 def schedule(config: Config, total_steps: int) -> optax.Schedule:
@@ -24,22 +26,54 @@ def schedule(config: Config, total_steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, decay], [warmup])
 
 
-def make_optimizer(config: Config, total_steps: int) -> optax.GradientTransformation:
-    """Clipping, the update rule at its peak rate, each layer's factor, and the schedule."""
+def make_optimizer(
+    config: Config,
+    layout: Layout,
+    total_steps: int,
+    own: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformation:
+    """Clipping, the update rule at its peak rate, each layer's factor, and the schedule.
+
+    A user's `own` optimizer takes the place of all but the layers' factors.
+    """
+
+    def scaled(path: tuple, update: jax.Array) -> jax.Array:
+        return update * rate_factor(path, layout, config.finetune)
+
+    by_depth = optax.stateless(lambda updates, _: traverse_util.path_aware_map(scaled, updates))
+    if own is not None:
+        return optax.named_chain(("rule", _with_plain_keys(own)), ("layers", by_depth))
     clip = config.grad_norm_clip
-
-    def by_depth(updates: Tree, _: Tree) -> Tree:
-        return jax.tree.map(operator.mul, updates, rate_factors(updates, config.finetune))
-
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(clip) if clip else optax.identity()),
-        ("rule", _rule(config)),
-        ("layers", optax.stateless(by_depth)),
+        ("rule", _rule(config, layout)),
+        ("layers", by_depth),
         ("schedule", optax.scale_by_schedule(schedule(config, total_steps))),
     )
 
 
-def _rule(config: Config) -> optax.GradientTransformation:
+def _with_plain_keys(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Holds any random keys in the state as integers, which a checkpoint can store."""
+
+    def is_key(x: jax.Array) -> bool:
+        return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+    def unwrapped(state: Tree) -> Tree:
+        return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, state)
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        state = jax.tree.map(
+            lambda x, like: jax.random.wrap_key_data(x) if is_key(like) else x,
+            state,
+            jax.eval_shape(inner.init, params),
+        )
+        updates, state = inner.update(updates, state, params)
+        return updates, unwrapped(state)
+
+    return optax.GradientTransformation(lambda params: unwrapped(inner.init(params)), update)
+
+
+def _rule(config: Config, layout: Layout) -> optax.GradientTransformation:
     options, rate, decay = config.optimizer, config.base_lr, config.weight_decay
     mask = _kernels if options.decay_mask == "kernels" else None
     penalty = optax.add_decayed_weights(decay, mask)  # SGD and Adam decay through the gradient
@@ -60,22 +94,21 @@ def _rule(config: Config) -> optax.GradientTransformation:
         optax.scale(-options.muon_lr),
     )
     adamw = optax.adamw(rate, b2=options.beta2, weight_decay=decay, mask=mask)
-    return optax.partition({"muon": muon, "adamw": adamw}, _muon_labels)
+    return optax.partition({"muon": muon, "adamw": adamw}, functools.partial(_muon_labels, layout))
 
 
 def _kernels(params: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
 
 
-def _muon_labels(params: Tree) -> Tree:
-    """Muon suits the hidden matrices, but neither the first layer nor the last."""
+def _muon_labels(layout: Layout, params: Tree) -> Tree:
+    """Muon (Jordan et al., 2024) suits the hidden matrices, but not the first layer or the last."""
 
     def label(path: tuple, _: jax.Array) -> str:
-        names = [part.key for part in path]
-        is_hidden = names[-1] == "kernel" and names[-2] not in ("embedding", "head")
+        is_hidden = path[-1] == "kernel" and path[:-1] not in (layout.embedding, layout.head)
         return "muon" if is_hidden else "adamw"
 
-    return jax.tree.map_with_path(label, params)
+    return traverse_util.path_aware_map(label, params)
 
 
 def _muon_axes(kernels: Tree) -> Tree:

@@ -1,64 +1,85 @@
-"""A linear head on frozen features: logistic regression, solved to its optimum by L-BFGS."""
+"""The linear probe: a head on a frozen, pretrained model, fitted in one step."""
 
-import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
-from scipy import optimize, special
+import threadpoolctl
 
-PENALTIES = tuple(10 ** (-n / 2) for n in range(13))  # from 1 down to 1e-6
-WITHOUT_VALIDATION = 1e-3
+from vit_jax.data.source import Source, Splits
+from vit_jax.inference.images import FrozenBackbone
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.metrics import Row
+from vit_jax.system import parallel
+from vit_jax.training.heads import PENALTIES, WITHOUT_VALIDATION, Examples, Head, fit_heads
+from vit_jax.training.method import Step
+from vit_jax.training.state import TrainState
 
-
-@dataclasses.dataclass(frozen=True)
-class Examples:
-    features: np.ndarray
-    labels: np.ndarray
-    weights: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
-class Head:
-    kernel: np.ndarray
-    bias: np.ndarray
-    penalty: float
-
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.kernel + self.bias
-
-    def loss(self, examples: Examples) -> float:
-        logs = special.log_softmax(self.logits(examples.features), axis=1)
-        chosen = logs[np.arange(len(logs)), examples.labels]
-        return float(-np.average(chosen, weights=examples.weights))
+log = logging.getLogger(__name__)
 
 
-def fit_heads(train: Examples, classes: int, penalties: tuple[float, ...]) -> Iterator[Head]:
-    """Minimises the mean cross-entropy plus penalty / 2 * |W|^2, on centred and scaled features.
+class LinearProbe:
+    total_steps = 1
+    can_resume = False  # the features are cached, so starting again costs little
 
-    Each fit starts from the one before, so the strongest penalty should come first.
-    """
-    mean = train.features.mean(axis=0, dtype=np.float64)
-    scale = max(float((train.features - mean).std()), 1e-12)
-    x = np.hstack([(train.features - mean) / scale, np.ones((len(train.labels), 1))])
-    shares, rows = train.weights / train.weights.sum(), np.arange(len(x))
+    def __init__(
+        self,
+        runner: FrozenBackbone,
+        splits: Splits,
+        initialize: Callable[[Tree], Tree],
+        class_weights: np.ndarray | None = None,
+    ) -> None:
+        self._runner, self._splits, self._initialize = runner, splits, initialize
+        self._class_weights, self._chosen = class_weights, Row()
+        self.shapes = TrainState.of(runner.card.shapes)
+        self.shardings = parallel.replicated(runner.mesh)
 
-    def objective(flat: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        w = flat.reshape(-1, classes)
-        logs = special.log_softmax(x @ w, axis=1)
-        errors = np.exp(logs)
-        errors[rows, train.labels] -= 1
-        gradient = x.T @ (errors * shares[:, None])
-        gradient[:-1] += penalty * w[:-1]
-        return penalty / 2 * np.square(w[:-1]).sum() - shares @ logs[
-            rows, train.labels
-        ], gradient.ravel()
+    def describe(self) -> str:
+        return "a linear head on frozen features"
 
-    flat = np.zeros(x.shape[1] * classes)
-    for penalty in penalties:
-        options = {"maxiter": 500, "gtol": 1e-6}
-        flat = optimize.minimize(
-            objective, flat, (penalty,), "L-BFGS-B", jac=True, options=options
-        ).x
-        w = flat.reshape(-1, classes)
-        kernel = w[:-1] / scale  # the head takes the features as they come
-        yield Head(kernel.astype(np.float32), (w[-1] - mean @ kernel).astype(np.float32), penalty)
+    def initial_state(self) -> TrainState:
+        return TrainState.of(self._initialize(self.shardings))
+
+    def steps(self, state: TrainState, start: int) -> Iterator[Step]:
+        """The step logs one row for each penalty that it tried."""
+        train, val = (self._examples(state, s) for s in (self._splits.train, self._splits.val))
+        with threadpoolctl.threadpool_limits(1):  # on a busy machine, BLAS threads only spin
+            head, rows = self._choose(train, val)
+        fitted = self._runner.place({"kernel": head.kernel, "bias": head.bias})
+        yield Step(1, True, state._replace(params={**state.params, "head": fitted}), rows=rows)
+
+    def result(self) -> dict[str, Any]:
+        card = self._runner.card
+        return {
+            "val_accuracy": self._chosen.get("val_accuracy"),
+            "penalty": self._chosen["penalty"],
+            "train_flops": len(self._splits.train) * card.flops(*card.example()),
+        }
+
+    def _examples(self, state: TrainState, source: Source) -> Examples:
+        features, labels = self._runner.features(state.variables, source)
+        weights = self._class_weights
+        return Examples(
+            features, labels, np.ones(len(labels)) if weights is None else weights[labels]
+        )
+
+    def _choose(self, train: Examples, val: Examples) -> tuple[Head, list[Row]]:
+        """By the loss on the validation split, which is steadier than its accuracy."""
+        has_val, rows = len(val.labels) > 0, list[Row]()
+        penalties = PENALTIES if has_val else (WITHOUT_VALIDATION,)
+        for head in fit_heads(train, len(self._runner.card.class_names), penalties):
+            row = {
+                "step": len(rows) + 1,
+                "penalty": head.penalty,
+                "train_loss": head.scores(train)[0],
+            }
+            if has_val:
+                row["val_loss"], row["val_accuracy"] = head.scores(val)
+            if not rows or row["val_loss"] < self._chosen["val_loss"]:
+                best, self._chosen = head, row
+            rows.append(row)
+        if has_val:
+            accuracy = self._chosen["val_accuracy"]
+            log.info(f"Chose the penalty {best.penalty:.0e}: validation accuracy {accuracy:.2%}")
+        return best, rows

@@ -2,28 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import optax
-from jaxtyping import Array
-
-Tree = Any
+from vit_jax.models.tracing import Tree
 
 
 class TrainState(NamedTuple):
-    step: Array
+    """Each field is an item of a checkpoint."""
+
+    step: Any
     params: Tree
     model_state: Tree  # the collections other than `params`: BatchNorm's statistics, or nothing
     opt_state: Tree
     ema: Tree  # a moving average of `variables`, or nothing
 
     @classmethod
-    def create(
-        cls, variables: Tree, optimizer: optax.GradientTransformation, use_ema: bool
-    ) -> "TrainState":
-        model_state = dict(variables)
-        params = model_state.pop("params")
-        ema = variables if use_ema else {}
-        return cls(jnp.zeros((), jnp.int32), params, model_state, optimizer.init(params), ema)
+    def of(cls, variables: Tree) -> "TrainState":
+        """A state that holds only a model's variables."""
+        model_state = {name: tree for name, tree in variables.items() if name != "params"}
+        return cls({}, variables["params"], model_state, {}, {})
 
     @property
     def variables(self) -> Tree:

@@ -1,0 +1,84 @@
+"""Each benchmark script, at a tiny size. Nothing here depends on how long a step takes."""
+
+import importlib
+import json
+
+import pytest
+
+from tests.helpers import ROOT
+from vit_jax.config.loading import freeze, load_config
+
+
+@pytest.fixture
+def smoke(tmp_path, monkeypatch):
+    def run(script, *flags, needs=()):
+        for package in needs:
+            pytest.importorskip(package)
+        out = tmp_path / "out.json"
+        importlib.import_module(f"benchmarks.{script}").main(["--smoke", f"--out={out}", *flags])
+        return json.loads(out.read_text())["results"]
+
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    return run
+
+
+@pytest.mark.torch
+def test_step_speed(smoke):
+    (result,) = smoke("step_speed", "--rounds=1", needs=["torch"]).values()
+    assert result["flops_per_image"] == 6 * (16 * 49 * 16 + 17 * (6 * 16**2 + 34 * 16) + 160)
+    assert set(result["images_per_second"]) == {"ours", "eager", "bare"}
+
+
+@pytest.mark.torch
+def test_time_to_accuracy(smoke):
+    result = smoke("time_to_accuracy", "--minutes=0.002", "--budgets=1e8", needs=["torch"])
+    assert result["torch"]["steps"] > 0 and 0.9e8 < result["ours"][0]["train_flops"] <= 1e8
+
+
+@pytest.mark.torch
+def test_translation_speed(smoke, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("ein Hund\ta dog\n" * 40)
+    result = smoke("translation_speed", str(tmp_path / "pairs.tsv"), "--rounds=1", needs=["torch"])
+    assert set(result["sentences_per_second"]) == {"ours", "eager"}
+
+
+@pytest.mark.torch
+def test_pretrained(smoke):
+    result = smoke("pretrained", needs=["torch", "transformers"])
+    assert result["agreement"]["dinov2"]["logits"] < 1e-4
+    assert set(result["speed"]["images_per_second"]) == {"ours", "batch 4", "batch 32"}
+
+
+@pytest.mark.torch
+def test_gpu(smoke):
+    results = smoke("gpu", needs=["torch"])
+    assert results["check"]["ViT-S/16"]["logits"] > 0  # it did compare two precisions
+    assert results["timm"]["ViT-S/16"]["images_per_second"]["ours"] > 0
+    assert results["cifar"]["90%"]["test_examples"] == 1000
+
+
+def test_soak(smoke):
+    result = smoke("soak", "--kills=1")
+    assert result["identical_log"] and result["identical_arrays"] == result["arrays"] > 0
+
+
+def test_sequence_length(smoke):
+    by_hand = 6 * (4 * 256 * 16 + 4 * (6 * 16**2 + 8 * 16) + 160)
+    assert smoke("sequence_length")["4"]["flops_per_image"] == by_hand
+
+
+def test_loader_speed(smoke):
+    result = smoke("loader_speed")
+    assert len(result["web photos"]["images_per_second"]["ours"]) == 5
+
+
+def test_photos(tmp_path):
+    flags = ["--dataset=fashion_mnist_sample", "--train=3", "--test=1"]
+    importlib.import_module("benchmarks.photos").main([str(tmp_path), *flags])
+    assert (tmp_path / "train" / "Ankle boot" / "0.png").exists()
+    assert len(list(tmp_path.rglob("*.png"))) == 4
+
+
+def test_the_config_for_planning_vit_large():
+    assert freeze(load_config(ROOT / "benchmarks" / "vit_large.py")).model.depth == 24

@@ -1,0 +1,62 @@
+"""Each folder in stored/ was written once, by the release of its format. Never regenerate one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from ml_collections import ConfigDict
+
+import vit_jax
+from tests.helpers import ROOT, assert_close, rows
+
+STORED = ROOT / "tests" / "storage" / "stored"
+IMAGE = (np.arange(28 * 28) % 251).astype(np.uint8).reshape(28, 28)
+
+
+def _expected(name):
+    return {k: np.array(v) for k, v in json.loads((STORED / f"{name}.json").read_text()).items()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("run-v1-vit", marks=pytest.mark.core),
+        "run-v1-resnet",
+        "run-v1-finetune",  # with frozen layers, dropout and stochastic depth
+        "run-v1-probe",
+        pytest.param("run-v2-resnet", marks=pytest.mark.core),
+    ],
+)
+def test_stored_runs_still_open_and_resume(name, tmp_path):
+    workdir, expected = shutil.copytree(STORED / name, tmp_path / name), _expected(name)
+    assert_close(vit_jax.load(workdir).predict(IMAGE), expected["stopped"])
+    config = ConfigDict(json.loads((workdir / "config.json").read_text()))
+    if config.pretrained:
+        config.pretrained = str(ROOT / config.pretrained)
+        (workdir / "config.json").write_text(config.to_json())
+    vit_jax.train(config, workdir)
+    assert_close(vit_jax.load(workdir).predict(IMAGE), expected["finished"], 1e-3)
+    steps = [row["step"] for row in rows(workdir)]
+    assert steps == sorted(set(steps))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_exports_still_open(version):
+    model = vit_jax.load(model=STORED / f"export-v{version}")
+    assert_close(model.predict(IMAGE), _expected(f"run-v{version}-resnet")["stopped"])
+    statistics = model.variables["batch_stats"]["backbone"]["stage0_0"]["norm"]
+    assert set(statistics) == {"mean", "variance"}
+
+
+def test_a_stored_translator_still_translates(cli, tmp_path):
+    (tmp_path / "in.txt").write_text("zwei hunde\nein hund\n")
+    out = cli("translate", STORED / "run-v1-translator", tmp_path / "in.txt")[1]
+    assert out == "two dogs\na dog\n"
+
+
+def test_stored_records_still_make_a_report(tmp_path):
+    vit_jax.compare([STORED / "run-v1-finished"], tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert 'alt="mistakes, ' in page and 'alt="patch filters, ' in page

@@ -1,1 +1,0 @@
-"""Looks inside a trained image model. It computes arrays, and `report` draws them."""

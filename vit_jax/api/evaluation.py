@@ -1,0 +1,87 @@
+"""`vit_jax.evaluate`."""
+
+import logging
+import os
+from typing import Any
+
+from vit_jax.api.classifier import as_model
+from vit_jax.api.data import open_given
+from vit_jax.api.models import Model
+from vit_jax.api.own_code import GIVEN_DATA
+from vit_jax.config.schema import Config
+from vit_jax.data import catalog
+from vit_jax.data.source import Dataset, Source
+from vit_jax.storage.run import Run
+from vit_jax.system import runtime
+from vit_jax.system.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    source: Any = None, /, dataset: Any = None, split: str | None = None, *, model: Any = None
+) -> dict[str, Any]:
+    """Scores a model, and returns the object that `vit-jax evaluate --json` prints.
+
+    Args:
+      source: anything that `vit_jax.load` takes or returns, or a translation run.
+      dataset: a name, a folder, a table, or what `train` takes as `data`. By default, the run's.
+      split: by default, the test split.
+      model: your own Flax module, if the run trained one.
+
+    Example:
+      >>> scores = vit_jax.evaluate(workdir, split="test[:20]")
+      >>> scores["examples"], np.shape(scores["confusion"])
+      (20, (10, 10))
+    """
+    runtime.log_to_stderr()
+    return score(as_model(source, model), dataset, split)
+
+
+def score(model: Model, dataset: Any, split: str | None, reading: Config | None = None) -> dict:
+    """`reading` is the config to read another dataset with, if not the model's own."""
+    config = model.task.config
+    name = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
+    if model.run and (dataset is None or (name and catalog.located(name) == config.dataset)):
+        data, source = _own_data(model, model.run, split)
+    elif dataset is None or name == "":
+        raise UserError(
+            f"{model.name} is not a run, so it has no test set. Name one with --dataset."
+        )
+    else:
+        reading = reading or config
+        data = (
+            model.task.open_dataset(name, reading)
+            if name
+            else open_given(dataset, reading, "dataset")
+        )
+        source = data.split(split or _split_to_score(data, name or "the data"))
+    if not len(source):
+        raise UserError(f"The split {split} holds no examples. Choose another --split.")
+    return model.task.evaluate(model.variables, data, source)
+
+
+def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Source]:
+    """The run's own splits, held-out ones included."""
+    config = model.task.config
+    if config.dataset == GIVEN_DATA:
+        raise UserError(
+            f"{model.name} was trained on data from Python, which is not stored. Pass some, as in "
+            "vit_jax.evaluate(workdir, (images, labels)), or name a folder with --dataset."
+        )
+    try:
+        data = model.task.open_dataset(config.dataset, config, run.has_legacy_splits())
+    except UserError as error:
+        raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
+    splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"
+    if name not in vars(splits):
+        return data, data.split(name)
+    if changes := run.changes_in({name: splits.fingerprints()[name]}):
+        log.warning(f"The dataset has changed since training: {changes}.")
+    return data, getattr(splits, name)
+
+
+def _split_to_score(data: Dataset, name: str) -> str:
+    split = next((s for s in ("test", "validation") if s in data.split_names), data.split_names[0])
+    log.info(f"Scoring {'all' if len(data.split_names) == 1 else f'the {split} split'} of {name}.")
+    return split

@@ -1,0 +1,99 @@
+"""`vit_jax.export`."""
+
+import importlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import humanfriendly
+import jax
+import numpy as np
+
+from vit_jax.api.classifier import as_model
+from vit_jax.exporting import Servable
+from vit_jax.inference.images import ImageRunner
+from vit_jax.system import files, runtime
+from vit_jax.system.errors import UserError, suggestion
+
+_TOLERANCE = 1e-3  # of the largest logit
+_SUFFIXES = {"safetensors": "", "onnx": ".onnx", "stablehlo": ".stablehlo"}
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    source: Any = None,
+    /,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    format: str | None = None,
+    force: bool = False,
+    model: Any = None,
+) -> None:
+    """Writes a model for use elsewhere, after checking that it computes the same.
+
+    Args:
+      source: anything that `vit_jax.load` takes or returns.
+      out: a file, or for safetensors a folder.
+      format: `safetensors`, `onnx` or `stablehlo`. By default it follows from the suffix of `out`.
+      force: whether to replace an earlier export. Other files are never replaced.
+      model: your own Flax module, if the run trained one.
+
+    Example:
+      >>> vit_jax.export(workdir, "exported")
+      >>> vit_jax.load("exported").predict(images).shape
+      (3, 10)
+    """
+    runtime.log_to_stderr()
+    if format and format not in _SUFFIXES:
+        raise UserError(f"There is no format {format!r}. {suggestion(format, _SUFFIXES)}")
+    by_suffix = {suffix: name for name, suffix in _SUFFIXES.items()}
+    format = format or by_suffix.get(Path(out or "").suffix, "safetensors")
+    writer = importlib.import_module(f"vit_jax.exporting.{format}")
+    target = Path(out or f"model{_SUFFIXES[format]}").expanduser().resolve()
+    _require_free(writer.existing(target), format, force)
+    opened = as_model(source, model)
+    task = opened.image_task
+    servable = Servable(task.runner.card, jax.device_get(opened.variables), task.activate)
+    if format != "safetensors" and not servable.card.class_names:
+        raise UserError(f"{opened.name} has no head. Fine-tune it, or use --format=safetensors.")
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with files.staging_folder(target.parent) as staging:
+        writer.write(staging / target.name, servable)
+        error = _difference(writer, staging / target.name, servable)
+        if not error <= _TOLERANCE:
+            raise UserError(
+                f"The {format} export differs from the model by {error:.1e} of its largest output, "
+                "so it was not kept. Try another --format."
+            )
+        written = [path for path in staging.rglob("*") if path.is_file()]
+        size = humanfriendly.format_size(sum(path.stat().st_size for path in written))
+        for path in written:
+            final = target.parent / path.relative_to(staging)
+            final.parent.mkdir(exist_ok=True)
+            path.replace(final)
+    log.info(f"Wrote {target} ({size}). It matches the model within {error:.0e}.")
+
+
+def _difference(writer: Any, path: Path, servable: Servable) -> float:
+    """The largest between the model's outputs and the file's, relative to their size."""
+    card = servable.card
+    images = np.random.default_rng(0).integers(0, 256, (3, *card.preprocessing.shape), np.uint8)
+    images[0], images[1] = np.sort(images[0], axis=0), np.sort(images[1], axis=1)  # some structure
+    with jax.default_matmul_precision("highest"):
+        ours = ImageRunner(card, dtype="float32").outputs(servable.variables, images)
+        theirs = writer.run(path, images, servable)
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.size]
+    return float(np.max([np.abs(a - b).max() / max(np.abs(a).max(), 1e-6) for a, b in pairs]))
+
+
+def _require_free(existing: dict[Path, bool], format: str, force: bool) -> None:
+    """`existing` tells, for each path that would be replaced, whether it is an export of ours."""
+    for path, is_ours in existing.items():
+        if not is_ours:
+            raise UserError(f"{path} exists, and is not a {format} export. Choose another --out.")
+    if existing and not force:
+        path = next(iter(existing))
+        raise UserError(f"{path} exists. Choose another --out, or pass --force to replace it.")

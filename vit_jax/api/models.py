@@ -1,0 +1,89 @@
+"""Opens a trained model of any kind, and makes untrained ones."""
+
+import dataclasses
+import os
+from typing import Any
+
+import flax.linen as nn
+
+from vit_jax.config.models import named_model
+from vit_jax.config.parsing import Count, Side, parse, parse_value
+from vit_jax.config.schema import Config
+from vit_jax.models.card import for_images
+from vit_jax.models.family import ImageFamily
+from vit_jax.models.tracing import Tree
+from vit_jax.pretrained.sources import open_model
+from vit_jax.storage.run import Run
+from vit_jax.system.errors import UserError
+from vit_jax.tasks.images import ImageTask
+from vit_jax.tasks.task import Task, task_named
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A trained model on the devices."""
+
+    name: str
+    task: Task
+    variables: Tree
+    run: Run | None  # that it comes from
+
+    @classmethod
+    def open(cls, source: Any, module: Any = None, image_size: int | None = None) -> "Model":
+        """`module` is the user's own, if the model was trained from one."""
+        if not isinstance(source, str | os.PathLike):
+            raise UserError(
+                "The first argument must name a trained model, such as a workdir, not a "
+                f"{type(source).__name__}. Give your own module after it, as model=."
+            )
+        name, run = os.fspath(source), Run.of_model(source)
+        if run.exists() and not image_size:
+            card, variables = run.weights(module)
+        else:
+            size = parse_value(Side | None, image_size, "image_size")
+            card, variables = open_model(name, module).fitted(size)
+        config, task_type = run.config() if run.exists() else Config(), task_named(card.task)
+        runner = task_type.runner_type(card, dtype=config.dtype)
+        task = task_type(runner, config)
+        return cls(name, task, runner.place(variables), run if run.exists() else None)
+
+    @property
+    def image_task(self) -> ImageTask:
+        for_images(self.task.runner.card, self.name)
+        assert isinstance(self.task, ImageTask)
+        return self.task
+
+
+def source_and_module(source: Any, model: Any) -> tuple[Any, Any]:
+    """`model=` is the user's module; or, without a first argument, what that would have been."""
+    return (model, None) if source is None else (source, model)
+
+
+def create_model(
+    name: str, num_classes: int, *, image_size: int | None = None, **fields: Any
+) -> nn.Module:
+    """Returns an untrained Flax module, `(images, train) -> logits [batch, num_classes]`.
+
+    Its head starts at zero. `vit_jax.train` also applies the `init` and `whiten` fields, which
+    need data; `module.init` does not.
+
+    Args:
+      name: `vit`, `resnet`, or a published size such as `ViT-B/16` or `ResNet-50`.
+      num_classes: the number of logits.
+      image_size: the side that a ViT's positions are for, so that it takes other sizes too. By
+        default it takes the size that it is initialised with.
+      **fields: any of `config.model`, as in `depth=4`.
+
+    Example:
+      >>> module = vit_jax.create_model("ViT-Ti/16", num_classes=10, depth=1)
+      >>> images = np.zeros((2, 32, 32, 3), np.float32)
+      >>> variables = jax.jit(module.init)(jax.random.key(0), images)
+      >>> module.apply(variables, images, train=False).shape
+      (2, 10)
+    """
+    family: Any = named_model(name)
+    if not isinstance(family, ImageFamily):
+        raise UserError(f"create_model makes image models, and {name} is not one.")
+    config = parse(type(family), vars(family) | fields, "model")
+    side = parse_value(Side | None, image_size, "image_size")
+    return config.network(parse_value(Count, num_classes, "num_classes"), side and (side, side))

@@ -1,0 +1,163 @@
+"""`vit_jax.train`."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import optax
+from ml_collections import ConfigDict
+
+from vit_jax.api.data import open_given
+from vit_jax.api.own_code import GIVEN_DATA, Own
+from vit_jax.config.loading import digest, freeze
+from vit_jax.config.schema import Config
+from vit_jax.data import catalog
+from vit_jax.inference.images import FrozenBackbone
+from vit_jax.models.card import Card
+from vit_jax.pretrained import sources
+from vit_jax.run import callbacks, summary
+from vit_jax.run.lifecycle import Job, complete
+from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel, runtime
+from vit_jax.system.errors import UserError
+from vit_jax.tasks.task import Setup, task_named
+from vit_jax.training.descent import GradientDescent, Trainer
+from vit_jax.training.probe import LinearProbe
+
+_NOTHING_OWN = Own()
+
+
+def train(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    model: nn.Module | None = None,
+    data: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    callbacks: Sequence[Callable[[int, dict[str, Any]], Any]] = (),
+) -> dict[str, Any]:
+    """Trains, or resumes the run in `workdir`, then scores the test set once.
+
+    Args:
+      config: from `vit_jax.load_config` or `vit_jax.default_config`.
+      workdir: by default a folder under `runs/` that follows from the other arguments.
+      model: takes the place of `config.model`. It is called as `(images, train)` on normalised
+        float32 [batch, height, width, channels], and returns logits [batch, classes].
+      data: takes the place of `config.dataset`. A dict with `train` and optionally `val` and
+        `test`, each a pair of uint8 [examples, height, width, channels] and integer [examples], or
+        a `vit_jax.Source`; or one such split; or a DataFrame of paths and labels.
+      optimizer: takes the place of the config's optimizer, schedule, weight decay and clipping.
+      loss: from logits and one-hot labels, both [batch, classes], to one loss per example.
+      callbacks: each is called as `(step, metrics)` with every row of `metrics.jsonl`.
+
+    Returns:
+      The content of `result.json`, and the `workdir`.
+
+    Example:
+      >>> images = np.random.default_rng(0).integers(0, 256, (64, 8, 8, 3), np.uint8)
+      >>> config = vit_jax.default_config("vit")
+      >>> config.update(batch=16, total_steps=20, report=False)
+      >>> config.model.update(width=12, depth=1)
+      >>> steps = []
+      >>> result = vit_jax.train(
+      ...     config,
+      ...     "runs/noise",
+      ...     data={"train": (images, np.arange(64) % 2)},
+      ...     optimizer=optax.lion(5e-4),
+      ...     callbacks=[lambda step, metrics: steps.append(step)],
+      ... )
+      >>> steps, result["test_examples"]
+      ([10, 20], 6)
+    """
+    return run_training(freeze(config), workdir, Own(model, data, optimizer, loss, callbacks or ()))
+
+
+def run_training(
+    config: Config,
+    workdir: str | os.PathLike[str] | None,
+    own: Own = _NOTHING_OWN,
+    profile: bool = False,
+) -> dict[str, Any]:
+    began = time.monotonic()
+    runtime.log_to_stderr()
+    runtime.configure()
+    config = own.checked(config)
+    with runtime.explaining_memory_errors():
+        with hosts.together():
+            workdir = os.fspath(workdir or _default_workdir(config, own))
+            config, run = located(config), Run(workdir)
+            run.require_config(config)  # before any download
+        with hosts.together():
+            job = make_job(config, run, own)
+        summary.introduce(job, run)
+        result = complete(job, run, began, profile)
+    summary.conclude(job, result, workdir, own.model is not None or own.data is not None)
+    return {**result, "workdir": workdir}
+
+
+def make_job(config: Config, run: Run | None = None, own: Own = _NOTHING_OWN) -> Job:
+    if config.finetune.probe and hosts.are_several():
+        raise UserError("config.finetune.probe runs on one host. Start a single process.")
+    mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
+    setup, task_type = set_up(config, mesh, run, own.data), task_named(config.model.task)
+    card, splits = setup.card, setup.splits
+    code = own.fingerprints(card, config)
+    if config.finetune.probe:
+        backbone = FrozenBackbone(card, mesh, config.dtype)
+        task = task_type(backbone, config, splits.train)
+        probe = LinearProbe(
+            backbone, splits, setup.initialize, getattr(task, "class_weights", None)
+        )
+        return Job(config, task, splits, probe, listeners=own.callbacks)
+
+    runner = task_type.runner_type(card, mesh, config.dtype, config.remat)
+    task = task_type(runner, config, splits.train, own.loss)
+    trainer = Trainer(config, runner, task, setup.feed.total_steps, own.optimizer)
+    descent = GradientDescent(trainer, setup.feed, setup.initialize)
+    monitors = functools.partial(callbacks.monitors, config, task, setup.feed, splits.val)
+    return Job(config, task, splits, descent, monitors, own.callbacks, code)
+
+
+def set_up(config: Config, mesh: Any, run: Run | None = None, data: Any = None) -> Setup:
+    """Opens and divides the data, and describes the model for it."""
+    task_type = task_named(config.model.task)
+    if data is not None:
+        dataset = open_given(data, config, "data")
+        if "train" not in dataset.split_names:
+            raise UserError("data has no train split. Give data={'train': (images, labels), ...}.")
+    elif config.dataset == GIVEN_DATA:
+        raise UserError("This config is of a run whose data came from Python. Pass it as data=.")
+    else:
+        legacy = run is not None and run.has_legacy_splits()
+        dataset = task_type.open_dataset(config.dataset, config, legacy)
+    return task_type.set_up(config, dataset, catalog.divide(dataset, config), mesh, _stored(run))
+
+
+def located(config: Config) -> Config:
+    """With absolute paths, so that the stored config means the same from any folder."""
+    pretrained = config.pretrained and sources.located(config.pretrained)
+    return dataclasses.replace(
+        config, dataset=catalog.located(config.dataset), pretrained=pretrained
+    )
+
+
+def _stored(run: Run | None) -> Card | None:
+    with contextlib.suppress(UserError):  # claiming the run rebuilds a damaged card, or refuses it
+        if run and run.exists() and run.has_begun():
+            return run.card()
+    return None
+
+
+def _default_workdir(config: Config, own: Own) -> Path:
+    more: list[object] = []
+    if any(x is not None for x in (own.model, own.data, own.optimizer, own.loss)):
+        setup = set_up(config, parallel.make_mesh(), data=own.data)
+        more = [setup.splits.fingerprints(), own.fingerprints(setup.card, config)]
+    return Path("runs", f"{config.model.kind}-{digest(config, *more)}")

@@ -1,0 +1,162 @@
+"""Data that is given from Python: arrays, or a user's own sources."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from vit_jax.data import source as internal
+from vit_jax.data.decoding import decode
+from vit_jax.data.source import ArraySource, Dataset, Pictures, checksum, labels_of, sliced
+from vit_jax.system.errors import UserError, suggestion
+
+MAX_CLASSES = 1_000_000
+_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(
+    ("val", "valid", "validation"), "validation"
+)
+_SAMPLE = 16  # of a source's pictures, that are checked and go into its fingerprint
+_FORMS = "a pair (images, labels), or a Source with __len__ and read(indices)"
+
+
+class Source(Protocol):
+    """Examples by number, for `vit_jax.train(data=...)`. Any object with these two methods is one.
+
+    It may also have `class_names`, and a method `fingerprint()` whose text changes with the
+    examples. `read` is called from two threads, and goes through all examples before training.
+
+    Example:
+      >>> class Stripes:
+      ...     def __len__(self):
+      ...         return 100
+      ...     def read(self, indices):
+      ...         return [np.full((28, 28, 1), n, np.uint8) for n in indices], indices % 10
+      ...     class_names = vit_jax.load(workdir).class_names
+      >>> vit_jax.evaluate(workdir, Stripes())["examples"]
+      100
+    """
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        """Returns an image and an integer label for each index. An image is a uint8 array [height,
+        width, channels], a path, a Pillow image or a file's bytes."""
+
+
+def open_arrays(data: Any, argument: str = "data") -> Dataset:
+    """Takes a dict of splits, or the training split alone. Errors name it as `argument`."""
+    parts = data if isinstance(data, Mapping) else {"train": data}
+    sources: dict[str, internal.Source] = {}
+    for key, part in parts.items():
+        if (split := _SPLITS.get(str(key).lower())) is None:
+            raise UserError(f"{argument} has the key {key!r}. {suggestion(str(key), _SPLITS)}")
+        if split in sources:
+            raise UserError(f"{argument} has two keys for its {split} split. Keep one.")
+        sources[split] = _source(part, f"{argument}[{key!r}]" if parts is data else argument)
+    if not sources:
+        raise UserError(f"{argument} is empty. Give {argument}={{'train': (images, labels)}}.")
+
+    first = sources.get("train") or next(iter(sources.values()))
+    classes = 1 + max(int(labels_of(source).max()) for source in sources.values())
+    names = tuple(map(str, getattr(first, "class_names", None) or range(classes)))
+    if len(names) < classes:
+        raise UserError(f"{argument} has the label {classes - 1}, but {len(names)} class_names.")
+    readers = {split: functools.partial(sources.__getitem__, split) for split in sources}
+    return Dataset(names, _image_shape(first), tuple(readers), sliced(readers))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checked:
+    """A user's source, whose answers are checked."""
+
+    source: Any
+    name: str
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def class_names(self) -> Any:
+        return getattr(self.source, "class_names", None)
+
+    @functools.cached_property
+    def sample(self) -> list[np.ndarray]:
+        indices = np.unique(np.linspace(0, len(self) - 1, _SAMPLE, dtype=int))
+        return [np.asarray(decode(picture)) for picture in self.read(indices)[0]]
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        pair = self.source.read(indices)
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or len(pair[0]) != len(indices):
+            raise UserError(f"{self.name}.read(indices) must return one image and label for each.")
+        is_stacked = getattr(pair[0], "ndim", 0) > 1
+        pictures = _images(pair[0], self.name) if is_stacked else pair[0]
+        return pictures, _labels(pair[1], len(indices), self.name)
+
+    def fingerprint(self) -> str:
+        if hasattr(self.source, "fingerprint"):
+            return str(self.source.fingerprint())
+        return checksum(labels_of(self), *self.sample)
+
+
+def _source(part: Any, name: str) -> internal.Source:
+    source: internal.Source
+    if hasattr(part, "read") and hasattr(part, "__len__"):
+        source = _Checked(part, name)
+    elif isinstance(part, tuple | list) and len(part) == 2:
+        images = _images(part[0], name)
+        source = ArraySource(images, _labels(part[1], len(images), name))
+    else:
+        raise UserError(f"{name} must be {_FORMS}, not a {type(part).__name__}.")
+    if not len(source):
+        raise UserError(f"{name} holds no examples. Add some, or leave it out.")
+    return source
+
+
+def _images(given: Any, name: str) -> np.ndarray:
+    try:
+        images = np.asarray(given)
+    except ValueError:
+        raise UserError(f"The images of {name} differ in size. Give a Source instead.") from None
+    if images.dtype != np.uint8:
+        raise UserError(
+            f"The images of {name} must be uint8, from 0 to 255, not {images.dtype}. "
+            "Training normalises them itself."
+        )
+    images = images[..., None] if images.ndim == 3 else images
+    if images.ndim != 4 or images.shape[-1] not in (1, 3, 4) or 0 in images.shape[1:]:
+        is_channels_first = images.ndim == 4 and images.shape[1] in (1, 3, 4)
+        raise UserError(
+            f"The images of {name} must be [examples, height, width, channels], with 1, 3 or 4 "
+            f"channels, not {list(np.shape(given))}."
+            + " Use images.transpose(0, 2, 3, 1)."
+            * is_channels_first
+        )
+    return images
+
+
+def _labels(given: Any, count: int, name: str) -> np.ndarray:
+    labels = np.asarray(given)
+    if labels.shape not in ((count,), (count, 1)):
+        raise UserError(
+            f"The labels of {name} must be one integer for each of its {count:,} images, not "
+            f"{list(labels.shape)}."
+            + " For one-hot rows, use labels.argmax(1)."
+            * (labels.ndim > 1)
+        )
+    if count and labels.dtype.kind not in "iub":
+        raise UserError(f"The labels of {name} must be integers, not {labels.dtype}.")
+    if count and not 0 <= int(labels.min()) <= int(labels.max()) < MAX_CLASSES:
+        raise UserError(
+            f"The labels of {name} must be from 0 to below {MAX_CLASSES:,}, but they run from "
+            f"{labels.min()} to {labels.max()}."
+        )
+    return labels.reshape(count).astype(np.int32)
+
+
+def _image_shape(source: internal.Source) -> tuple[int, int, int] | None:
+    """None where the pictures are files, or differ in size."""
+    pictures = source.read(np.unique(np.linspace(0, len(source) - 1, _SAMPLE, dtype=int)))[0]
+    shapes = {np.atleast_3d(x).shape if isinstance(x, np.ndarray) else None for x in pictures}
+    shape = shapes.pop() if len(shapes) == 1 else None
+    return (shape[0], shape[1], min(shape[2], 3)) if shape else None

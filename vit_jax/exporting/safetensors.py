@@ -1,0 +1,28 @@
+"""Our own format, which `vit_jax.load` reads. `storage/export.py` lays it out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vit_jax.exporting import Servable
+from vit_jax.inference.images import ImageRunner
+from vit_jax.pretrained.sources import open_model
+from vit_jax.storage import export
+from vit_jax.system import files
+
+
+def existing(path: Path) -> dict[Path, bool]:
+    is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+    return {} if is_free else {path: export.is_ours(files.resolve(path))}
+
+
+def write(path: Path, servable: Servable) -> None:
+    path.mkdir()
+    export.write(files.resolve(path), servable.card, servable.variables)
+
+
+def run(path: Path, images: np.ndarray, servable: Servable) -> Sequence[np.ndarray]:
+    """Returns the logits and the features."""
+    card, variables = open_model(path, getattr(servable.card.model, "module", None)).fitted()
+    return ImageRunner(card, dtype="float32").outputs(variables, images)

@@ -1,0 +1,80 @@
+"""Convolutions for XLA's CPU backend, as matrix products.
+
+XLA's own convolution has slow gradients there, and inside a loop, as under gradient accumulation,
+they are many times slower still.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from vit_jax.fast import winograd
+from vit_jax.fast.chunks import chunked
+from vit_jax.models.layers import FeatureMap
+
+Pair = tuple[int, int]
+
+
+def convolve(
+    x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
+) -> Array:
+    """Stands in for `lax.conv_general_dilated`, as `nn.Conv` calls it: with the channels last."""
+    if x.ndim > 4 or x.dtype != jnp.float32 or max(options["lhs_dilation"]) > 1:
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    dilation, groups = tuple(options["rhs_dilation"]), options["feature_group_count"]
+    if isinstance(padding, str):
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, dilation, strict=False)]
+        padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
+    pads = tuple((int(before), int(after)) for before, after in padding)
+    if x.ndim == 3:  # a sequence is an image of one row
+        geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
+        return _by_patches(x[:, None], kernel[None], *geometry, groups)[:, 0]
+
+    is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
+    if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
+        return winograd.conv3x3(x, kernel)
+    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _by_patches(
+    x: FeatureMap, kernel: Array, strides: Pair, pads: Sequence[Pair], dilation: Pair, groups: int
+) -> FeatureMap:
+    """Lays each window out as a row, and multiplies by the kernel."""
+    # A tap lies some whole strides, and a remainder, from its window's corner.
+    taps = [[divmod(n * dilation[a], strides[a]) for n in range(kernel.shape[a])] for a in (0, 1)]
+    spans = [(kernel.shape[a] - 1) * dilation[a] + 1 for a in (0, 1)]
+    rows, columns = ((x.shape[1 + a] + sum(pads[a]) - spans[a]) // strides[a] + 1 for a in (0, 1))
+    cells = rows + taps[0][-1][0], columns + taps[1][-1][0]
+    margins = [(pads[a][0], cells[a] * strides[a] - x.shape[1 + a] - pads[a][0], 0) for a in (0, 1)]
+
+    def part(x: FeatureMap) -> Array:
+        # With the strides as axes of their own, every slice below is contiguous.
+        x = lax.pad(x, 0.0, [(0, 0, 0), *margins, (0, 0, 0)])
+        x = x.reshape(len(x), cells[0], strides[0], cells[1], strides[1], -1)
+        if kernel.shape[:2] == strides and (*dilation, groups) == (1, 1, 1):
+            return _times_kernel([x.swapaxes(2, 3)], kernel, groups)
+        x = lax.optimization_barrier(x)
+        slices = [x[:, i : i + rows, a, j : j + columns, b] for i, a in taps[0] for j, b in taps[1]]
+        return _times_kernel(slices, kernel, groups)
+
+    parts = chunked(x, max(512, 2 * kernel.shape[-1]) // (rows * columns))
+    outputs = lax.map(jax.checkpoint(part, prevent_cse=False), parts)
+    return outputs.reshape(len(x), rows, columns, -1)
+
+
+def _times_kernel(taps: list[Array], kernel: Array, groups: int) -> Array:
+    channels, features = kernel.shape[2:]  # the channels of one group
+    if groups == 1:
+        windows = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // features)
+        return windows @ kernel.reshape(-1, features)
+    if channels == 1 and features == groups:  # depthwise
+        weights = kernel.reshape(-1, 1, 1, 1, features)
+        return functools.reduce(jnp.add, (tap * weights[n] for n, tap in enumerate(taps)))
+    windows = jnp.stack([tap.reshape(-1, groups, channels) for tap in taps], axis=2)
+    return jnp.einsum("ngti,tigo->ngo", windows, kernel.reshape(len(taps), channels, groups, -1))

@@ -1,0 +1,130 @@
+"""Chooses how to run a network on some hardware, and runs it that way."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, UInt32
+
+from vit_jax.fast import cpu, dropout, gpu, layers
+from vit_jax.fast.chunks import part_count
+from vit_jax.models.card import Card
+from vit_jax.models.family import Layout
+from vit_jax.models.tracing import Tree, is_inside
+from vit_jax.system import parallel, runtime
+
+# A part of a batch should keep a layer's output in cache, and give each product enough rows.
+_CACHED_FLOATS = 110_000
+_ROWS = 512
+_LARGE_MAPS = 400_000  # floats that one example's convolutions give; beyond it, memory is tight
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """The defaults run the plain model."""
+
+    layout: Layout = dataclasses.field(default_factory=Layout)
+    dtype: Any = jnp.float32  # of products and activations; weights and statistics stay float32
+    remat: Literal["none", "cheap", "all"] = "none"  # what a block recomputes in the backward pass
+    examples_apart: bool = True  # see `Family.treats_examples_apart`
+    per_device: bool = False  # under shard_map, with the CPU's kernels
+    micro_batch: int = 2**31  # the most examples that one device takes at a time
+    cudnn: bool = False
+    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def micro_batches(self, examples: int) -> int:
+        return part_count(examples, self.micro_batch)
+
+    def apply(self, network: nn.Module, variables: Tree, *inputs: Any, **options: Any) -> Any:
+        """Evaluates: `network.apply(variables, *inputs, train=False, **options)`."""
+        with _intercepting(*self._interceptors()):
+            return network.apply(variables, *inputs, train=False, **options)
+
+    def train(
+        self, network: nn.Module, variables: Tree, *inputs: Any, seeds: UInt32[Array, " batch"]
+    ) -> tuple[Any, Tree]:
+        """Returns the output in training mode, and the new collections other than `params`.
+
+        Args:
+          seeds: one for each example, for dropout.
+        """
+        interceptors, keys = [*self._interceptors(), layers.batch_axis(self.per_device)], {}
+        if self.examples_apart:
+            interceptors.append(dropout.from_seeds(seeds))
+        else:
+            keys["params"] = jax.random.key(seeds[0])  # Flax's stand-in for any stream of keys
+        if self.remat != "none":
+            policy = cpu.KEEP_COSTLY if self.remat == "cheap" else None
+            interceptors.append(layers.recomputed(self.layout.blocks, policy))
+        mutable = [name for name in variables if name != "params"]
+        with _intercepting(*interceptors):
+            return network.apply(variables, *inputs, train=True, rngs=keys, mutable=mutable)
+
+    def _interceptors(self) -> Iterator[Callable]:
+        if self.layout.first_token_only:
+            yield layers.first_token_only(self.layout.first_token_only)
+        if self.dtype != jnp.float32:
+            yield layers.in_dtype(self.dtype, but=self.layout.head)
+        if self.per_device:
+            yield cpu.intercept
+        if self.cudnn:
+            yield gpu.intercept
+
+
+def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> Execution:
+    platform = parallel.platform(mesh)
+    if dtype == "auto":
+        capability = float(getattr(mesh.devices.flat[0], "compute_capability", 8))
+        dtype = "float32" if platform == "cpu" or capability < 8 else "bfloat16"
+    execution = Execution(
+        card.layout, jnp.dtype(dtype), "all" if remat else "none", card.treats_examples_apart
+    )
+    if platform != "cpu":
+        cudnn = dtype == "bfloat16" and gpu.has_cudnn_attention(mesh)
+        return dataclasses.replace(execution, cudnn=cudnn)
+    if dtype != "float32" or not execution.examples_apart:
+        return execution
+
+    # The default schedule starts every independent operation early, which doubles the memory.
+    options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
+        options["xla_cpu_multi_thread_eigen"] = False
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return dataclasses.replace(
+        execution,
+        remat="cheap" if not remat and _has_large_maps(card) else execution.remat,
+        per_device=True,
+        micro_batch=_micro_batch(card),
+        compiler_options=options,
+    )
+
+
+def _micro_batch(card: Card) -> int:
+    """Layers with one row per example, such as the head, cost too little to count."""
+    shapes = [layer.shape for layer in card.survey.layers if layer.is_product]
+    shapes = [shape for shape in shapes if math.prod(shape[:-1]) > 1] or [(1, 1)]
+    floats = statistics.median_low(map(math.prod, shapes))
+    rows = min(math.prod(shape[:-1]) for shape in shapes)
+    return max(1, _CACHED_FLOATS // floats, _ROWS // rows)
+
+
+def _has_large_maps(card: Card) -> bool:
+    """BatchNorm takes a device's whole batch at once, so all of its feature maps are stored."""
+    inner = [x for x in card.survey.layers if any(is_inside(x.path, b) for b in card.layout.blocks)]
+    floats = sum(math.prod(layer.shape) for layer in inner if issubclass(layer.type, nn.Conv))
+    return "batch_stats" in card.shapes and floats > _LARGE_MAPS
+
+
+@contextlib.contextmanager
+def _intercepting(*interceptors: Callable) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for interceptor in interceptors:
+            stack.enter_context(nn.intercept_methods(interceptor))
+        yield

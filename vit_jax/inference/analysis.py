@@ -1,0 +1,63 @@
+"""Looks inside a trained image model. It computes arrays, and `report` draws them."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vit_jax.data.source import Source
+from vit_jax.models.card import ImageCard
+from vit_jax.models.tracing import Tree
+from vit_jax.storage.arrays import Analysis
+
+_DEPTHS = 4  # at which the receptive field is measured
+_PIXELS = 2**16  # in all the sample images together
+
+
+def inspect(card: ImageCard, variables: Tree, pixels: np.ndarray) -> dict[str, np.ndarray]:
+    """For one fitted image. `Classifier.inspect` lists the keys."""
+    return jax.device_get(_inspect(card, variables, pixels))
+
+
+def analyse(card: ImageCard, variables: Tree, source: Source) -> Analysis:
+    count = min(len(source), max(2, _PIXELS // math.prod(card.image_size)), 64)
+    indices = np.linspace(0, len(source) - 1, count, dtype=int)
+    pixels = card.preprocessing.fit_all(source.read(indices)[0])
+    on_device = jax.device_put(variables)
+    scaled = pixels / 255 / np.array(card.preprocessing.std)
+    inspected = (inspect(card, on_device, image) for image in pixels)
+    measures = card.model.measures(variables["params"], scaled, inspected)
+    return Analysis(*receptive_fields(card, on_device, pixels), **measures)
+
+
+def receptive_fields(
+    card: ImageCard, variables: Tree, pixels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Luo et al. (2016): how much each pixel moves the central feature, as a mean |gradient|.
+
+    Returns the numbers of some blocks, from 1, and a field for each. A model may have none.
+    """
+    maps = functools.partial(card.model.feature_maps, card.network, layout=card.layout)
+    images = jax.jit(card.preprocessing.normalize)(pixels)
+    depth = len(jax.eval_shape(maps, variables, images))
+    if not depth:
+        return np.zeros(0, int), np.zeros((0, *card.image_size), np.float32)
+    blocks = np.unique(np.linspace(0, depth - 1, _DEPTHS).round().astype(int))
+
+    def centre(images: jax.Array, variables: Tree, choice: jax.Array) -> jax.Array:
+        features = [x[:, x.shape[1] // 2, x.shape[2] // 2] for x in maps(variables, images)]
+        # Along a random direction, because a plain sum is constant after a LayerNorm.
+        sums = [(x @ np.random.RandomState(0).randn(x.shape[-1])).sum() for x in features]
+        return jnp.stack(sums) @ choice
+
+    gradient = jax.jit(jax.grad(centre))  # one program serves every depth
+    fields = [np.abs(gradient(images, variables, choice)) for choice in np.eye(depth)[blocks]]
+    return blocks + 1, np.mean(fields, axis=(1, 4))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _inspect(card: ImageCard, variables: Tree, pixels: jax.Array) -> dict[str, jax.Array]:
+    images = card.preprocessing.normalize(pixels[None])
+    return card.model.inspect(card.network, variables, images, card.layout)

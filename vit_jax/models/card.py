@@ -1,0 +1,134 @@
+"""A model's card: all that its weights need beside them to be used."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.text.vocabulary import Vocabulary
+from vit_jax.models import tracing
+from vit_jax.models.custom import CustomConfig
+from vit_jax.models.family import Family, ImageFamily, Layout, Size
+from vit_jax.models.tracing import Survey, Tree
+from vit_jax.models.translator.family import TranslatorConfig
+from vit_jax.models.translator.model import Translator
+from vit_jax.system.errors import UserError
+
+_TYPICAL_SENTENCE = 16  # subwords
+
+
+class Card:
+    model: Family
+    task: str
+
+    @property
+    def network(self) -> nn.Module:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> str:
+        """In words, as in "10 classes"."""
+        raise NotImplementedError
+
+    def example(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        """The shapes of the network's inputs, for one example."""
+        raise NotImplementedError
+
+    def with_module(self, module: Any) -> "Card":
+        """Gives a stored card the user's own module, if they have passed one."""
+        if module is None:
+            return self
+        if not isinstance(self.model, CustomConfig):
+            raise UserError(f"This run holds a built-in {self.model.title}. Leave out model=.")
+        return dataclasses.replace(self, model=CustomConfig.of(module))  # type: ignore[type-var]
+
+    def initialize(self, key: jax.Array) -> Tree:
+        inputs = (jnp.ones(x.shape, x.dtype) for x in self.example())
+        return nn.unbox(dict(self.network.init(key, *inputs, train=False)))
+
+    def flops(self, *inputs: jax.ShapeDtypeStruct) -> int:
+        """Of the plain forward pass, on inputs of these shapes."""
+        apply = functools.partial(self.network.apply, train=False)
+        return tracing.count_flops(apply, self.shapes, *inputs)
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        return tracing.survey(self.initialize)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return self.model.layout(self.survey.layers)
+
+    @functools.cached_property
+    def treats_examples_apart(self) -> bool:
+        return self.model.treats_examples_apart(self.network, self.shapes, self.example())
+
+    @property
+    def shapes(self) -> Tree:
+        """The network's variables, as shapes without values."""
+        return self.survey.variables
+
+    @property
+    def parameters(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes["params"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageCard(Card):
+    model: ImageFamily
+    class_names: tuple[str, ...]
+    preprocessing: Preprocessing
+    task: str = "classification"
+
+    @property
+    def image_size(self) -> Size:
+        return self.preprocessing.height, self.preprocessing.width
+
+    @property
+    def network(self) -> nn.Module:
+        return self.model.network(len(self.class_names), self.image_size)
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        self.model.check_network(self.network, self.example()[0], len(self.class_names))
+        return tracing.survey(self.initialize)
+
+    @property
+    def outputs(self) -> str:
+        return f"{len(self.class_names):,} classes"
+
+    def example(self, size: Size | None = None) -> tuple[jax.ShapeDtypeStruct, ...]:
+        shape = (1, *(size or self.image_size), self.preprocessing.shape[-1])
+        return (jax.ShapeDtypeStruct(shape, jnp.float32),)
+
+
+@dataclasses.dataclass(frozen=True)
+class TextCard(Card):
+    model: TranslatorConfig
+    vocabulary: Vocabulary
+
+    task: ClassVar[str] = "translation"  # type: ignore[misc]
+
+    @property
+    def network(self) -> Translator:
+        return Translator(self.model, len(self.vocabulary))
+
+    @property
+    def outputs(self) -> str:
+        return f"{len(self.vocabulary):,} subwords"
+
+    def example(self, length: int = _TYPICAL_SENTENCE) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return (jax.ShapeDtypeStruct((1, length), jnp.int32),) * 2
+
+
+def for_images(card: Card, origin: Any) -> ImageCard:
+    if not isinstance(card, ImageCard):
+        raise UserError(
+            f"{origin} is a {card.task} model, and this needs an image model. It works with the "
+            "commands translate, evaluate and attention."
+        )
+    return card

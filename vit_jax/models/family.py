@@ -1,0 +1,124 @@
+"""What the rest of the package may ask of a model family. Every fact has a default."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import flax.linen as nn
+import numpy as np
+from jaxtyping import Array
+
+from vit_jax.config.models import ModelConfig
+from vit_jax.models.network import Network
+from vit_jax.models.tracing import Layer, Path, Tree, is_inside, record
+
+Size = tuple[int, int]  # of an image: its height and width
+Weights = dict[str, np.ndarray]  # by path within the backbone, as in `embedding/kernel`
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a network's parts are."""
+
+    blocks: tuple[Path, ...] = ()  # in order; the units of layer-wise rates and of `remat`
+    top: tuple[Path, ...] = ()  # the layers after the last block
+    embedding: Path | None = None  # the first layer
+    head: Path | None = None  # the last layer, whose input is the features
+    fixed: tuple[Path, ...] = ()  # parameters that never train
+    first_token_only: tuple[Path, ...] = ()  # layers of whose output only token 0 is ever read
+
+
+class HeatMap(NamedTuple):
+    name: str  # for its file
+    title: str
+    values: np.ndarray  # [rows, columns], or [layers, heads, rows, columns]
+
+
+class Family(ModelConfig):
+    block_types: ClassVar[tuple[type[nn.Module], ...]] = ()  # (): those that occur more than once
+
+    def layout(self, layers: Sequence[Layer]) -> Layout:
+        types = self.block_types or _repeated_types(layers)
+        found = list(dict.fromkeys(layer.path for layer in layers if layer.type in types))
+        blocks = [p for p in found if not any(p != q and is_inside(p, q) for q in found)]
+        products = [layer.path for layer in layers if layer.is_product]
+        paths = [layer.path for layer in layers]
+        later = paths[paths.index(blocks[-1]) + 1 :] if blocks else products[-1:]
+        top = [path for path in later if not any(is_inside(block, path) for block in blocks)]
+        first, last = (products[0], products[-1]) if products else (None, None)
+        return Layout(tuple(blocks), tuple(top), first, last)
+
+    def treats_examples_apart(self, network: nn.Module, variables: Tree, inputs: Tree) -> bool:
+        """Whether a batch may be cut into parts: only `nn.BatchNorm` looks across examples, and
+        only `nn.Dropout` draws random numbers."""
+        return True
+
+
+class ImageFamily(Family):
+    def backbone(self, image_size: Size | None) -> nn.Module:
+        """Returns a module `(images, *, train) -> pooled features`."""
+        raise NotImplementedError
+
+    def network(self, outputs: int, image_size: Size | None) -> nn.Module:
+        """Returns a module `(images, train) -> logits`."""
+        return Network(self.backbone(image_size), outputs)
+
+    def check_network(self, network: nn.Module, image: Any, outputs: int) -> None:
+        """Raises a `UserError` if the network cannot take images of this shape."""
+
+    def size_unit(self, image_size: Size) -> int:
+        """An image's sides must be multiples of this."""
+        return 1
+
+    def initial_weights(self, images: np.ndarray, seed: int) -> Weights:
+        """Replacements for random starting weights. `images` is a normalised training sample."""
+        return {}
+
+    def resized(self, params: Tree, old: Size, new: Size) -> tuple[Self, Tree]:
+        """The architecture and its trained parameters, for images of another size."""
+        return self, params
+
+    def feature_maps(
+        self, network: nn.Module, variables: Tree, images: Array, layout: Layout
+    ) -> list[Array]:
+        """Those after each block, as [batch, rows, columns, width]."""
+        outputs = block_outputs(network, variables, images, layout)[1]
+        return [x for x in outputs if getattr(x, "ndim", 0) == 4]
+
+    def inspect(
+        self, network: nn.Module, variables: Tree, images: Array, layout: Layout
+    ) -> dict[str, Any]:
+        """What `Classifier.inspect` shows, for a batch of one image."""
+        return {"logits": block_outputs(network, variables, images, layout)[0][0]}
+
+    def heat_maps(self, inspected: dict[str, np.ndarray]) -> list[HeatMap]:
+        """Where the model looks, from the result of `inspect`."""
+        return []
+
+    def measures(self, params: Tree, images: np.ndarray, inspected: Any) -> dict[str, Any]:
+        """The family's own fields of `Analysis`.
+
+        Args:
+          images: a sample, scaled as for the model but not centred.
+          inspected: yields the result of `inspect` for each of them.
+        """
+        return {}
+
+
+def block_outputs(
+    network: nn.Module, variables: Tree, images: Array, layout: Layout
+) -> tuple[Array, list[Array]]:
+    """The logits, and the output of each block."""
+    keys = [(*path, "__call__") for path in layout.blocks]
+    apply = functools.partial(network.apply, variables, images, train=False)
+    logits, calls = record(apply, lambda path, method: (*path, method) in keys)
+    return logits, [calls[key].output for key in keys if key in calls]
+
+
+def _repeated_types(layers: Sequence[Layer]) -> tuple[type[nn.Module], ...]:
+    """The kinds of module that hold a product and occur more than once."""
+    parents = {x.path[:n] for x in layers if x.is_product for n in range(1, len(x.path))}
+    counts = collections.Counter(layer.type for layer in layers if layer.path in parents)
+    return tuple(kind for kind, count in counts.items() if count > 1)

@@ -1,0 +1,1 @@
+"""Residual networks. Start reading at model.py."""

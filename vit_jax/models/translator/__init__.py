@@ -1,0 +1,1 @@
+"""The sequence Transformer. Start reading at model.py."""

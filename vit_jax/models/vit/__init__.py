@@ -1,0 +1,1 @@
+"""The Vision Transformer. Start reading at model.py."""

@@ -1,0 +1,139 @@
+"""Claims a workdir, resumes, fits, scores and finishes: for every task and every way to fit."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from vit_jax.config.schema import Config
+from vit_jax.data.source import Splits
+from vit_jax.inference.analysis import analyse
+from vit_jax.models.card import ImageCard
+from vit_jax.run.callbacks import Callback, Diverged, Listener, Log, Save
+from vit_jax.run.profiling import profiled
+from vit_jax.run.progress import Progress
+from vit_jax.storage.checkpoints import Checkpoint
+from vit_jax.storage.run import Run
+from vit_jax.system import hosts, parallel
+from vit_jax.system.errors import UserError
+from vit_jax.system.signals import stop_requests
+from vit_jax.tasks.task import Task
+from vit_jax.training.method import Method, Step
+from vit_jax.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The parts of a run, wired together."""
+
+    config: Config
+    task: Task
+    splits: Splits
+    method: Method
+    monitors: Callable[[Progress], list[Callback]] = lambda progress: []  # they add the rows
+    listeners: Sequence[Listener] = ()
+    code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `Run.claimed`
+
+
+def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[str, Any]:
+    """Does what is left of the run, and returns its result.
+
+    Args:
+      began: when this invocation did, by `time.monotonic`.
+    """
+    card, method = job.task.runner.card, job.method
+    with run.claimed(job.config, card, job.splits.fingerprints(), job.code):
+        saved = run.checkpoints.load_newest_whole(method.shapes._asdict())
+        result = run.result() if saved and saved.step == method.total_steps else None
+        if hosts.any_of(result is None):
+            run.reopen(card)
+            state, progress = _resume(method, saved)
+            progress.start_clock(began)
+            steps = fit(job, run, state, progress)
+            for step in profiled(steps, run.folder / "tensorboard") if profile else steps:
+                state = step.state
+            result = run.finish(_score(job, run, state, progress))
+        else:
+            log.info("This run has already finished.")
+        _leave_report(job, run)
+    assert result
+    return result
+
+
+def fit(job: Job, run: Run, state: TrainState, progress: Progress) -> Iterator[Step]:
+    """The loop. It yields each step once the callbacks have seen it."""
+    try:
+        with contextlib.ExitStack() as stack:
+            signalled = stack.enter_context(stop_requests())
+            callbacks: list[Callback] = [
+                *job.monitors(progress),
+                Log(run, progress.step, job.listeners),
+                Save(run, job.config, progress, signalled),
+            ]
+            for callback in callbacks:
+                stack.callback(getattr(callback, "close", lambda: None))
+            for step in job.method.steps(state, progress.step):
+                progress.step = step.number
+                for callback in callbacks:
+                    callback(step)
+                yield step
+    except Diverged:
+        raise _divergence(job, run, progress.step) from None
+
+
+def _resume(method: Method, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
+    if saved is None or not method.can_resume:
+        return method.initial_state(), Progress()
+    log.info(f"Resuming from step {saved.step:,}.")
+    return parallel.place(TrainState(**saved.items), method.shardings), Progress(**saved.progress)
+
+
+def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[str, Any]:
+    runner = job.task.runner
+    scores, answers = job.task.test(state.weights, job.splits.test)
+    if answers and hosts.is_lead():
+        answers.write(run.folder)
+    return {
+        **{f"test_{name}": value for name, value in scores.items()},
+        "parameters": runner.card.parameters,
+        "devices": parallel.describe(runner.mesh),
+        "jax_version": jax.__version__,
+        f"val_{job.task.validation_metric.name}": progress.val_score,
+        "best_step": progress.best_step,
+        "steps": job.method.total_steps,
+        "train_examples": len(job.splits.train),
+        **job.method.result(),
+        "total_seconds": progress.elapsed(),
+    }
+
+
+def _leave_report(job: Job, run: Run) -> None:
+    """Writes report.html for a finished run. The run is safe by now, so a failure only warns."""
+    if not hosts.is_lead() or not job.config.report or (run.folder / "report.html").exists():
+        return
+    from vit_jax.report import page, records  # Matplotlib is slow to import
+
+    try:
+        if isinstance(card := job.task.runner.card, ImageCard):
+            analyse(card, run.variables(card), job.splits.test).write(run.folder)
+        page.write(records.read_groups([run.folder]), run.folder / "report.html")
+    except (OSError, UserError) as error:
+        log.warning(f"Cannot write the report: {error}. The same command tries again.")
+
+
+def _divergence(job: Job, run: Run, step: int) -> UserError:
+    steps = run.checkpoints.steps()
+    kept = f"The last good checkpoint, of step {steps[-1]:,}, is kept. " if steps else ""
+    rate = "optimizer.muon_lr and " if job.config.optimizer.name == "muon" else ""
+    cure = f"Lower {rate}base_lr or set grad_norm_clip"
+    if "optimizer" in job.code:
+        cure = "Lower your optimizer's learning rate or clip its gradients"
+    return UserError(
+        f"The loss became NaN or infinite by step {step:,}: training stopped. "
+        f"{kept}{cure}, in a new --workdir."
+    )

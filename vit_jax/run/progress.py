@@ -1,0 +1,25 @@
+"""What a run knows besides its state. It is saved with each checkpoint."""
+
+import dataclasses
+import time
+from typing import Any
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0  # of all invocations so far, when `elapsed` was last called
+    pending: list[dict[str, Any]] = dataclasses.field(
+        default_factory=list
+    )  # metrics, not logged yet
+    val_score: float | None = None  # the latest
+    best_score: float | None = None
+    best_step: int | None = None
+
+    def start_clock(self, began: float) -> None:
+        """This invocation `began` then, by `time.monotonic`."""
+        self._origin = began - self.seconds
+
+    def elapsed(self) -> float:
+        self.seconds = time.monotonic() - self._origin
+        return round(self.seconds, 2)

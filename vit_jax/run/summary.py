@@ -1,0 +1,53 @@
+"""What a run says about itself as it starts and as it ends."""
+
+import logging
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import humanfriendly
+import jax
+
+from vit_jax.config.schema import Config
+from vit_jax.inference.runner import Runner
+from vit_jax.run.lifecycle import Job
+from vit_jax.storage.run import Run
+from vit_jax.system import parallel, runtime
+
+log = logging.getLogger(__name__)
+
+
+def introduce(job: Job, run: Run) -> None:
+    splits, runner = job.splits, job.task.runner
+    own = " and ".join(name for name in ("optimizer", "loss") if name in job.code)
+    log.info(
+        f"{device_line(job.config, runner)}\n"
+        f"Data      {job.config.dataset}: {len(splits.train):,} training, {len(splits.val):,} "
+        f"validation and {len(splits.test):,} test {job.task.unit}, {runner.card.outputs}\n"
+        f"{model_line(job.config, runner)}\n"
+        f"Training  {job.method.describe()}{f', with your {own}' if own else ''}\n"
+        f"Workdir   {run.folder}"
+    )
+
+
+def device_line(config: Config, runner: Runner) -> str:
+    devices = parallel.describe(runner.mesh) + ", state sharded" * (config.sharding == "fsdp")
+    return f"Device    {devices}, {runner.execution.dtype}, jax {jax.__version__}"
+
+
+def model_line(config: Config, runner: Runner) -> str:
+    card, origin = runner.card, f", from {config.pretrained}" if config.pretrained else ""
+    return f"Model     {card.model.title} with {card.parameters:,} parameters{origin}"
+
+
+def conclude(job: Job, result: Mapping[str, Any], workdir: str, is_from_python: bool) -> None:
+    """A run whose model or data came from Python cannot be evaluated by the command alone."""
+    metric, seconds = job.task.metric, round(result["total_seconds"])
+    log.info(
+        f"Test {metric.text(result[f'test_{metric.name}'])} on {result['test_examples']:,} "
+        f"{job.task.unit}, after {humanfriendly.format_timespan(seconds)}."
+    )
+    if (Run(workdir).folder / "report.html").exists():
+        log.info(f"Report: {workdir.rstrip('/')}/report.html")
+    if not is_from_python:
+        log.info(f"Next: {runtime.program()} evaluate {shlex.quote(workdir)}")

@@ -1,0 +1,81 @@
+"""The steps of a run on images: how many there are, their batches, and what they cost."""
+
+import logging
+import math
+import operator
+from collections.abc import Iterator
+
+import flax.errors
+import jax
+import numpy as np
+
+from vit_jax.config.schema import Config
+from vit_jax.data.loader import Batch, ImageLoader, Order, Resolution
+from vit_jax.models.card import ImageCard
+from vit_jax.training.descent import count_steps
+
+log = logging.getLogger(__name__)
+
+
+class ImageSchedule:
+    """Gives each of `augment.scales` an equal share of the steps."""
+
+    unit = "images"
+
+    def __init__(self, config: Config, card: ImageCard, examples: int) -> None:
+        self.config, self.card, self.examples = config, card, examples
+        flops = _flops_by_resolution(card, [_scaled(card, s) for s in config.augment.scales])
+        self.resolutions = [resolution for resolution, _ in flops]
+        self._costs = [3 * config.batch * count for _, count in flops]
+        if config.total_steps:
+            self.total_steps = config.total_steps
+        elif config.total_flops:
+            self.total_steps = count_steps(config.total_flops // sum(self._costs) * len(flops))
+        else:
+            self.total_steps = count_steps(config.epochs * examples / config.batch)
+
+    def resolution_at(self, step: int) -> Resolution:
+        share = ((step + 1) * len(self.resolutions) - 1) // self.total_steps
+        return self.resolutions[share]
+
+    def flops(self, steps: int) -> int:
+        shares = len(self.resolutions)
+        ends = [min(steps, share * self.total_steps // shares) for share in range(shares + 1)]
+        return sum(map(operator.mul, np.diff(ends).tolist(), self._costs))
+
+    def largest_batch(self) -> Batch:
+        rows = (self.config.batch,)
+        images = jax.ShapeDtypeStruct(rows + self.card.preprocessing.shape, np.uint8)
+        numbers, weights = (jax.ShapeDtypeStruct(rows, kind) for kind in (np.int32, np.float32))
+        largest = max(self.resolutions, key=math.prod)
+        return Batch(images, numbers, weights, numbers, resolution=largest)
+
+
+class ImageFeed(ImageSchedule):
+    def __init__(self, config: Config, card: ImageCard, loader: ImageLoader) -> None:
+        super().__init__(config, card, len(loader.source))
+        self._loader = loader
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        order = Order(self.examples, self.config.batch, self.config.seed)
+        batches = self._loader.shuffled(order, start, self.config.augment.resized_crop)
+        for step, batch in zip(range(start, self.total_steps), batches, strict=False):
+            yield batch._replace(resolution=self.resolution_at(step))
+
+
+def _scaled(card: ImageCard, scale: float) -> Resolution:
+    unit = card.model.size_unit(card.image_size)
+    return Resolution(unit * max(1, round(scale * side / unit)) for side in card.image_size)
+
+
+def _flops_by_resolution(
+    card: ImageCard, resolutions: list[Resolution]
+) -> list[tuple[Resolution, int]]:
+    try:
+        flops = {size: card.flops(*card.example(size)) for size in set(resolutions)}
+    except (flax.errors.FlaxError, TypeError, ValueError):
+        if set(resolutions) == {card.image_size}:
+            raise
+        log.warning(f"{card.model.title} takes one image size, so augment.scales is not used.")
+        return _flops_by_resolution(card, [Resolution(card.image_size)])
+    return [(size, flops[size]) for size in resolutions]

@@ -1,1 +1,0 @@
-"""Translation: its training problem, beam search, and a trained model in use."""
