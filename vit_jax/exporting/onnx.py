@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from vit_jax.exporting import OUTPUTS, Servable
+from vit_jax.fast.layers import is_usual_layer_norm
 from vit_jax.system.errors import UserError, explaining
 
 try:
@@ -92,8 +93,7 @@ def run(path: Path, images: np.ndarray, servable: Servable) -> Sequence[np.ndarr
 def _marking_layer_norms(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
     """ONNX has an operator for the usual LayerNorm, which `_Graph` recognises by this name."""
     layer = context.module
-    is_usual = type(layer) is nn.LayerNorm and layer.reduction_axes == layer.feature_axes == -1
-    if not (is_usual and layer.use_scale and layer.use_bias and len(args) == 1 and not kwargs):
+    if not is_usual_layer_norm(layer, *args, **kwargs):
         return call(*args, **kwargs)
 
     def layer_normalization(x: Any, scale: Any, bias: Any, epsilon: Any) -> jax.Array:

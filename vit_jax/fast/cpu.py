@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from vit_jax.fast.convolution import convolve
-from vit_jax.fast.layers import set_field
+from vit_jax.fast.layers import is_usual_layer_norm, set_field
 from vit_jax.models.layers import BatchNorm, FeatureMap, MaxPool
 from vit_jax.system.parallel import AXIS
 
@@ -31,6 +31,12 @@ def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         set_field(layer, "conv_general_dilated", _convolve)
     elif type(layer) in (nn.BatchNorm, BatchNorm) and _is_usual_training(layer, *args, **kwargs):
         return _train_batch_norm(layer, x)
+    elif is_usual_layer_norm(layer, *args, **kwargs) and x.dtype == jnp.float32:
+        params = layer.variables["params"]
+        rows = _layer_norm(
+            x.reshape(-1, x.shape[-1]), params["scale"], params["bias"], layer.epsilon
+        )
+        return rows.reshape(x.shape)
     elif isinstance(layer, MaxPool) and (layer.window, layer.stride, layer.padding) == (2, 2, 0):
         return _max_pool(x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
     return call(*args, **kwargs)
@@ -89,6 +95,29 @@ _batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
 
 def _affine(x: FeatureMap, scale: Array, bias: Array) -> FeatureMap:
     return x * scale[None, None, None] + bias[None, None, None]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    return _layer_norm_forward(x, scale, bias, epsilon)[0]
+
+
+def _layer_norm_forward(x: Array, scale: Array, bias: Array, epsilon: float) -> tuple:
+    """Keeps one array of the input's size for the backward pass."""
+    x = x - x.mean(axis=1, keepdims=True)
+    inverse_std = lax.rsqrt(jnp.square(x).mean(axis=1, keepdims=True) + epsilon)
+    unit = x * inverse_std
+    return unit * scale[None] + bias[None], (unit, scale, inverse_std)
+
+
+def _layer_norm_backward(epsilon: float, saved: tuple, dy: Array) -> tuple:
+    unit, scale, inverse_std = saved
+    d_unit = dy * scale[None]
+    offset, slope = (x.mean(axis=1, keepdims=True) for x in (d_unit, d_unit * unit))
+    return (d_unit - offset - slope * unit) * inverse_std, (dy * unit).sum(axis=0), dy.sum(axis=0)
+
+
+_layer_norm.defvjp(_layer_norm_forward, _layer_norm_backward)
 
 
 @jax.custom_vjp

@@ -21,6 +21,13 @@ def set_field(module: nn.Module, name: str, value: Any) -> None:
     object.__setattr__(module, name, value)
 
 
+def is_usual_layer_norm(layer: Any, *args: Any, **kwargs: Any) -> bool:
+    """Whether a call normalises the last axis, with a scale and a bias and without a mask."""
+    if type(layer) is not nn.LayerNorm or len(args) != 1 or kwargs or layer.dtype is not None:
+        return False
+    return layer.use_scale and layer.use_bias and layer.reduction_axes == layer.feature_axes == -1
+
+
 def in_dtype(dtype: Any, but: Path | None) -> Interceptor:
     """Gives `dtype` to the stock layers that have none, except the one at the path `but`."""
 
