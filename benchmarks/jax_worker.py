@@ -63,7 +63,7 @@ class Contender:
         return steps * self.config.batch / (time.perf_counter() - start)
 
     def bare_speed(self, steps: int) -> float:
-        """Images a second through the compiled step alone, on one batch."""
+        """Images per second through the compiled step alone, on one batch."""
         step, batch = self.job.method.trainer.step, next(self.feed.batches(0))
         state = jax.block_until_ready(jax.tree.map(jnp.copy, self.state))
         start = time.perf_counter()

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks import photos, workers
 from benchmarks.workers import Worker
 
-KINDS = {  # size, files, batches a turn
+KINDS = {  # size, files, batches per turn
     "web photos": ((500, 375), 200, 30),
     "3-megapixel photos": ((2048, 1536), 24, 6),
 }

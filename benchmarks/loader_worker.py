@@ -65,7 +65,7 @@ class Contender:
         self.batches = {"ours": ours, "grain": grain, "pytorch": pytorch}[spec[0]](spec[1])
 
     def speed(self, batches: int) -> float:
-        """Images a second, once what was prefetched in the idle time is used up."""
+        """Images per second, once what was prefetched in the idle time is used up."""
         self._take(2 * os.cpu_count() + 2)
         start = time.perf_counter()
         self._take(batches)

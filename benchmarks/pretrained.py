@@ -82,7 +82,7 @@ def speed(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
     best = max(rivals, key=lambda name: statistics.median(speeds[name]))
     ratio = workers.ratio(speeds["ours"], speeds[best])
     medians = {name: round(statistics.median(values), 1) for name, values in speeds.items()}
-    print(f"Images a second: {medians}. Ours / PyTorch: {workers.spread(ratio)}")
+    print(f"Images per second: {medians}. Ours / PyTorch: {workers.spread(ratio)}")
     return {"images_per_second": speeds, "ratio": ratio}
 
 

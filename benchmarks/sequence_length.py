@@ -12,14 +12,14 @@ from benchmarks import workers
 from benchmarks.workers import Worker
 from vit_jax.config.loading import freeze, load_config
 
-STEPS_A_TURN = {16: 40, 8: 20, 4: 8, 2: 2, 1: 1}  # by the side of a patch
+STEPS_PER_TURN = {16: 40, 8: 20, 4: 8, 2: 2, 1: 1}  # by the side of a patch
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = workers.parser(__doc__)
     options, turns, results = parser.parse_args(argv), {}, {}
     with contextlib.ExitStack() as stack:
-        for patch, steps in {16: 1}.items() if options.smoke else STEPS_A_TURN.items():
+        for patch, steps in {16: 1}.items() if options.smoke else STEPS_PER_TURN.items():
             flags = {"model.patch_size": str(patch), "total_steps": "1000", "batch": "64"}
             flags |= {"eval_every": "0", "checkpoint_every": "0"}
             flags = workers.SMOKE | flags | {"image_size": "32"} if options.smoke else flags
@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> None:
             turns[(32 // patch) ** 2] = functools.partial(worker.ask, "speed", steps)
         workers.interleave(turns, 1)  # compiles
         speeds = workers.interleave(turns, 5)
-    print(f"{'tokens':>6}{'MFLOPs an image':>17}{'ms an image':>13}")
+    print(f"{'tokens':>6}{'MFLOPs/image':>17}{'ms/image':>13}")
     for tokens, result in results.items():
         result["images_per_second"] = speeds[tokens]
         milliseconds = 1000 / statistics.median(speeds[tokens])

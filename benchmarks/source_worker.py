@@ -49,7 +49,7 @@ class Source:
         return self._run(inputs).tolist()
 
     def speed(self, paths: list[str], batch: int) -> float:
-        """Images a second, from files to outputs."""
+        """Images per second, from files to outputs."""
         start = time.perf_counter()
         for first in range(0, len(paths), batch):
             self.from_files(paths[first : first + batch])

@@ -17,7 +17,7 @@ from benchmarks import cli_runs, workers
 from benchmarks.workers import Worker
 from vit_jax.config.loading import freeze, load_config
 
-STEPS_A_TURN = {  # a few seconds each
+STEPS_PER_TURN = {  # a few seconds each
     "configs/vit_cifar.py:bench": 4,
     "configs/resnet_cifar.py:resnet18": 2,
     "configs/resnet_cifar.py:resnet20": 12,
@@ -27,7 +27,10 @@ STEPS_A_TURN = {  # a few seconds each
 def measure(
     config: str, options: argparse.Namespace, stack: contextlib.ExitStack
 ) -> dict[str, Any]:
-    folder, steps = stack.enter_context(tempfile.TemporaryDirectory()), STEPS_A_TURN.get(config, 4)
+    folder, steps = (
+        stack.enter_context(tempfile.TemporaryDirectory()),
+        STEPS_PER_TURN.get(config, 4),
+    )
     cache, flags = f"{folder}/jax", workers.SMOKE if options.smoke else {}
     starts = {
         f"ours {name}": cli_runs.seconds_to_first_step(config, cli_runs.as_flags(flags), cache)
@@ -89,7 +92,7 @@ def report(config: str, result: dict[str, Any]) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = workers.parser(__doc__)
-    parser.add_argument("configs", nargs="*", default=list(STEPS_A_TURN))
+    parser.add_argument("configs", nargs="*", default=list(STEPS_PER_TURN))
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has PyTorch")
     parser.add_argument("--rounds", type=int, default=7)
     options, results = parser.parse_args(argv), {}

@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     print(
         f"Test accuracy {ours[-1]['test_accuracy']:.2%} against {theirs['test_accuracy']:.2%}, "
         f"{sooner:.1f}x sooner: {fewer:.1f}x from the recipe (fewer FLOPs), and "
-        f"{sooner / fewer:.2f}x from FLOPs a second, start-up included."
+        f"{sooner / fewer:.2f}x from FLOPs per second, start-up included."
     )
 
 

@@ -99,7 +99,7 @@ class Contender:
             self._step(*batch)
 
     def speed(self, steps: int) -> float:
-        """Sentences a second."""
+        """Sentences per second."""
         start = time.perf_counter()
         for _ in range(steps):
             self._step(*self.batches.pop(0))

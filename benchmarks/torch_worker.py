@@ -41,7 +41,7 @@ class Contender:
         return torch.__version__
 
     def speed(self, steps: int) -> float:
-        """Images a second."""
+        """Images per second."""
         start = time.perf_counter()
         for _ in range(steps):
             loss = self._step()

@@ -17,7 +17,7 @@ from benchmarks import workers
 from benchmarks.workers import Worker
 from vit_jax.config.loading import freeze, load_config
 
-STEPS_A_TURN = 6
+STEPS_PER_TURN = 6
 SMOKE = {"model.width": "8", "model.depth": "1", "model.mlp_dim": "8", "batch": "4"}
 
 
@@ -29,13 +29,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args(argv)
     flags = {"dataset": str(Path(options.dataset).resolve()), "optimizer.name": "adamw"}
-    flags |= {"progress_every": str(STEPS_A_TURN), "eval_every": "0", "checkpoint_every": "0"}
+    flags |= {"progress_every": str(STEPS_PER_TURN), "eval_every": "0", "checkpoint_every": "0"}
     config = freeze(load_config(options.config), flags | (SMOKE if options.smoke else {}))
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         everyone = {"ours": stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))}
-        job = everyone["ours"].ask("text_for_torch", folder, STEPS_A_TURN * options.rounds)
+        job = everyone["ours"].ask("text_for_torch", folder, STEPS_PER_TURN * options.rounds)
         for name in workers.torch_modes(options.smoke):
             spec = job | {"compile": name == "compiled"}
             everyone[name] = stack.enter_context(
@@ -43,13 +43,13 @@ def main(argv: list[str] | None = None) -> None:
             )
             everyone[name].ask("warm_up")
         turns = {
-            n: functools.partial(one.ask, "speed", STEPS_A_TURN) for n, one in everyone.items()
+            n: functools.partial(one.ask, "speed", STEPS_PER_TURN) for n, one in everyone.items()
         }
         speeds = workers.interleave(turns, options.rounds)
     medians = {name: round(statistics.median(values), 1) for name, values in speeds.items()}
     best = max(workers.torch_modes(options.smoke), key=medians.__getitem__)
     ratio = workers.ratio(speeds["ours"], speeds[best])
-    print(f"Sentences a second: {medians}. Ours / PyTorch {best}: {workers.spread(ratio)}")
+    print(f"Sentences per second: {medians}. Ours / PyTorch {best}: {workers.spread(ratio)}")
     workers.save(
         options.out, {"sentences_per_second": speeds, "faster_torch": best, "ratio": ratio}
     )

@@ -76,7 +76,7 @@ vit_jax.main.run()
     assert "Traceback" not in done.stderr
 
 
-def test_commands_turn_on_the_cache_and_one_device_a_core(tmp_path):
+def test_commands_turn_on_the_cache_and_one_device_per_core(tmp_path):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_NUM", "JAX_COMPILATION"))}
     code = """
 import jax

@@ -33,7 +33,7 @@ def _in_torch_layout(params):
     return state
 
 
-@pytest.mark.parametrize("name", [*step_speed.STEPS_A_TURN, "configs/vit_cifar.py"])
+@pytest.mark.parametrize("name", [*step_speed.STEPS_PER_TURN, "configs/vit_cifar.py"])
 def test_same_logits_and_gradients_from_the_same_weights(name):
     model, mesh = freeze(load_config(name)).model, first_devices(2)
     task = task_for(card_for(model, (32, 32, 3), 10), mesh=mesh)

@@ -16,7 +16,7 @@ _FIELDS = ("variants", "seeds", "questions")
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    variants: dict[str, list[Config]]  # one config a seed
+    variants: dict[str, list[Config]]  # one config per seed
     questions: dict[str, list[str]]  # the variants that each compares
 
 
