@@ -1,89 +1,111 @@
 """Turns a picture in any form into the upright 8-bit image that a viewer would show."""
 
+import contextlib
 import io
 import os
-import warnings
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from vit_jax.data import formats, intensity
+from vit_jax.data.intensity import Range
 from vit_jax.data.source import Picture
+from vit_jax.system import terminal
 from vit_jax.system.errors import UserError
 
-MAX_PIXELS = 120_000_000
 BACKGROUND = "white"  # shows through transparent pixels
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")  # Pillow runs a program for some others
-
-# Pillow warns from 89 megapixels on; MAX_PIXELS takes the place of that warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Unreadable(UserError):
-    pass
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason  # without the file's name
 
 
-def decode(picture: Picture, channels: int = 3, at_least: int | None = None) -> Image.Image:
+def decode(
+    picture: Picture,
+    channels: int = 3,
+    at_least: int | None = None,
+    intensity_range: Range | None = None,
+) -> Image.Image:
     """Decodes to RGB, or to grey for one channel.
 
     Args:
       at_least: a JPEG may be decoded at a reduced size, so long as its sides keep this length.
+      intensity_range: the values that become black and white, in pictures of more than 8 bits.
     """
-    try:
+    with explaining(picture):
         if isinstance(picture, np.ndarray):
-            return _as_viewed(_from_array(picture), channels)
-        if isinstance(picture, Image.Image):
-            return _as_viewed(ImageOps.exif_transpose(picture), channels)
-        file = io.BytesIO(picture) if isinstance(picture, bytes) else picture
-        with Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (at_least, at_least))
-            _rescale_transparent_colour(image)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_viewed(image, channels)
-    except Image.DecompressionBombError:
-        problem = f"it claims more than the limit of {MAX_PIXELS // 10**6} megapixels"
-    except Image.UnidentifiedImageError:
-        problem = f"it is empty, or in none of the formats {', '.join(_FORMATS)}"
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        problem = getattr(error, "strerror", None) or str(error)
-    name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "an image"
-    raise Unreadable(f"Cannot read {name}: {problem}.")
+            image = _from_array(picture, intensity_range)
+        elif isinstance(picture, Image.Image):
+            image = viewed(formats.from_pillow(picture), intensity_range)
+        else:
+            with (
+                io.BytesIO(picture)
+                if isinstance(picture, bytes)
+                else Path(picture).open("rb") as file
+            ):
+                image = viewed(formats.read(file, at_least), intensity_range)
+        mode = "L" if channels == 1 else "RGB"
+        return image if image.mode == mode else image.convert(mode)
 
 
-def _rescale_transparent_colour(image: Any) -> None:
-    """Pillow scales these PNGs' pixels to 8 bits, but not the value that marks transparency."""
-    clear = image.info.get("transparency")
-    if image.format == "PNG" and clear is not None and image.tile:
-        layout = image.tile[0][3]
-        if layout in ("L;2", "L;4"):
-            image.info["transparency"] = clear * 255 // (2 ** int(layout[-1]) - 1)
-        elif layout == "RGB;16B":
-            image.info["transparency"] = tuple(value >> 8 for value in clear)
+@contextlib.contextmanager
+def explaining(picture: Picture) -> Iterator[None]:
+    """Turns whatever a decoder raises into `Unreadable`."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # damaged files bring out errors of every type
+        reason = _reason(error)
+        name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "an image"
+        raise Unreadable(terminal.printable(f"Cannot read {name}: {reason}."), reason) from None
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
-    if array.ndim == 3 and array.shape[-1] == 1:
-        array = array[..., 0]
-    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
-        raise ValueError(
-            f"an array must be uint8 [height, width, channels], not {array.dtype} {array.shape}"
-        )
-    return Image.fromarray(array)
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it claims more than the limit of {formats.MAX_PIXELS // 10**6} megapixels"
+    if isinstance(error, Image.UnidentifiedImageError):
+        return f"it is empty, or in none of the formats {', '.join(formats.NAMES)}"
+    return (getattr(error, "strerror", None) or str(error) or "it is damaged").strip().rstrip(".")
 
 
-def _as_viewed(image: Image.Image, channels: int) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's `convert` would clip to white
-        values = np.asarray(image).astype(np.int64)
-        grey = Image.fromarray(((values.clip(0, 65535) + 128) // 257).astype(np.uint8))
-        if "transparency" in image.info:
-            grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-        image = grey
+def viewed(raster: formats.Raster, intensity_range: Range | None = None) -> Image.Image:
+    """The picture in 8 bits, upright and opaque."""
+    image = raster.pixels
+    if isinstance(image, np.ndarray):
+        image = Image.fromarray(intensity.to_bytes(image, intensity_range))
+    if raster.alpha is not None:
+        image.putalpha(Image.fromarray(raster.alpha))
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, BACKGROUND)
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
+    return upright(image, raster)
+
+
+def upright(image: Image.Image, raster: formats.Raster) -> Image.Image:
+    turn = _TO_UPRIGHT.get(raster.orientation)
+    return image if turn is None else image.transpose(turn)
+
+
+def _from_array(array: np.ndarray, intensity_range: Range | None) -> Image.Image:
+    if array.ndim == 3 and array.shape[-1] == 1:
+        array = array[..., 0]
+    is_known = array.dtype == np.uint8 or (intensity_range and array.dtype.kind in "iuf")
+    if not is_known or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
+        raise ValueError(
+            f"an array must be uint8 [height, width, channels], not {array.dtype} {array.shape}"
+        )
+    return viewed(formats.from_array(array), intensity_range)

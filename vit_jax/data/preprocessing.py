@@ -52,10 +52,13 @@ class Preprocessing:
     shortest_side: Side | None = None  # to resize to before a central crop; None squeezes it all
     centering: Literal["floor", "round"] = "floor"  # of an odd margin: transformers', or timm's
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    intensity_range: tuple[float, float] | None = None  # black and white, above 8 bits
 
     def check(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
             raise FieldError("mean", "and std must both have 1 or 3 values.")
+        if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
+            raise FieldError("intensity_range", "must go from a lower value to a higher one.")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -80,7 +83,7 @@ class Preprocessing:
         photos, because a pretrained ResNet notices a difference of one level in the pixels."""
         side = max(self.height, self.width)
         needed = side / math.sqrt(crop.area * 3 / 4) if crop else 8 * (self.shortest_side or side)
-        image = decode(picture, len(self.mean), math.ceil(needed))
+        image = decode(picture, len(self.mean), math.ceil(needed), self.intensity_range)
         resample = Image.Resampling[self.interpolation.upper()]
         if crop or self.shortest_side is None:
             box = crop.box(*image.size) if crop else None
@@ -131,7 +134,10 @@ def choose_preprocessing(dataset: Dataset, image_size: int | None) -> Preprocess
     height, width, channels = dataset.image_shape or (0, 0, 3)
     shortest_side = None if dataset.image_shape else image_size
     neutral = (0.5,) * channels
-    return Preprocessing(image_size or height, image_size or width, neutral, neutral, shortest_side)
+    sides = image_size or height, image_size or width
+    return Preprocessing(
+        *sides, neutral, neutral, shortest_side, intensity_range=dataset.intensity_range
+    )
 
 
 def sample_pixels(source: Source, preprocessing: Preprocessing) -> np.ndarray:

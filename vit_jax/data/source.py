@@ -34,6 +34,7 @@ class Dataset:
     image_shape: tuple[int, int, int] | None  # None when the pictures differ in size
     split_names: tuple[str, ...]
     split: Callable[[str], Source]  # takes a name, or a slice such as `train[:10%]`
+    intensity_range: tuple[float, float] | None = None  # black and white, above 8 bits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,167 @@
+"""Reads image files at their full depth, without changing any of Pillow's settings."""
+
+import contextlib
+import dataclasses
+import io
+import sys
+from typing import IO, Any
+
+import numpy as np
+from PIL import ExifTags, Image, TiffImagePlugin
+
+from vit_jax.data import intensity, repairs
+
+MAX_PIXELS = 120_000_000
+_PILLOW = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")  # others may run a program
+NAMES = (*_PILLOW, "HEIC")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_WIDE_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")  # Pillow's names for 16 bits per channel
+
+
+@dataclasses.dataclass(frozen=True)
+class Raster:
+    pixels: Image.Image | np.ndarray  # an array, grey or RGB, if there are more than 8 bits
+    size: tuple[int, int]  # as stored, even if the pixels were decoded at a reduced size
+    alpha: np.ndarray | None = None  # uint8, for an array
+    orientation: int = 1  # as EXIF numbers them
+    reader: str = ""  # Pillow's name for the format, if Pillow takes the file as it is
+
+
+def read(file: IO[bytes], at_least: int | None = None) -> Raster:
+    """A JPEG may be decoded at a reduced size, so long as its sides keep the length `at_least`."""
+    try:
+        return _read_with_pillow(file, at_least)
+    except (OSError, ValueError, SyntaxError, RuntimeError) as error:
+        if getattr(error, "errno", None) or (raster := _read_otherwise(file, at_least)) is None:
+            raise
+        return dataclasses.replace(raster, reader="")
+
+
+def from_pillow(image: Image.Image) -> Raster:
+    image.load()
+    raster = Raster(image, image.size, orientation=_orientation(image))
+    if not image.mode.startswith(("I", "F")):
+        return raster
+    values, clear = np.asarray(image), image.info.get("transparency")
+    if image.mode == "I" and isinstance(image, TiffImagePlugin.TiffImageFile):
+        is_unsigned = image.tag_v2.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1
+        values = values.view(np.uint32) if is_unsigned else values
+    alpha = None if clear is None else np.uint8(255) * (values != clear)
+    return dataclasses.replace(raster, pixels=values, alpha=alpha)
+
+
+def from_array(values: np.ndarray) -> Raster:
+    """Takes grey, RGB or RGBA values."""
+    size = values.shape[1], values.shape[0]
+    if values.dtype == np.uint8:
+        return Raster(Image.fromarray(values), size)
+    if values.shape[2:] == (4,):
+        return Raster(values[..., :3], size, intensity.to_bytes(values[..., 3]))
+    return Raster(values, size)
+
+
+def _read_with_pillow(file: IO[bytes], at_least: int | None) -> Raster:
+    image: Any = Image.open(file, formats=_PILLOW)
+    size, layout = image.size, _layout(image)
+    _require_modest(*size)
+    if image.format == "TIFF" and _pillow_misreads(image.tag_v2):
+        return dataclasses.replace(_read_tiff(file), reader="TIFF")
+    if at_least:
+        image.draft(None, (at_least, at_least))
+    _rescale_transparent_colour(image, layout)
+    raster = from_pillow(image)
+    if layout.startswith(_WIDE_COLOUR) and "transparency" not in image.info:
+        values = np.asarray(image).astype(np.uint16) << 8 | _low_bytes(file, layout)
+        raster = dataclasses.replace(from_array(values), orientation=raster.orientation)
+    return dataclasses.replace(raster, size=size, reader=image.format)
+
+
+def _read_otherwise(file: IO[bytes], at_least: int | None) -> Raster | None:
+    """For what Pillow refuses, although every pixel is there."""
+    file.seek(0)
+    start = file.read(12)
+    file.seek(0)
+    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
+        return _read_heif(file)
+    if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return _read_tiff(file)
+    for signature, repair in repairs.BY_SIGNATURE.items():
+        if start.startswith(signature) and (repaired := repair(file.read())):
+            return _read_with_pillow(io.BytesIO(repaired), at_least)
+    return None
+
+
+def _read_heif(file: IO[bytes]) -> Raster:
+    import pi_heif
+
+    heif = pi_heif.open_heif(file)
+    _require_modest(*heif.size)
+    image = Image.frombytes(heif.mode, heif.size, heif.data, "raw", heif.mode, heif.stride)
+    return Raster(image, image.size)  # the library has turned it upright
+
+
+def _pillow_misreads(tags: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
+    """It scrambles deep colour in separate planes, and compressed big-endian signed numbers."""
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))
+    in_planes = len(bits) > 1 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+    is_signed = tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] != 1
+    return bits[0] > 8 and (in_planes or (is_signed and tags.prefix == b"MM"))
+
+
+def _read_tiff(file: IO[bytes]) -> Raster:
+    """Pillow lacks 64-bit floats, and colour in floats or 32 bits."""
+    import tifffile
+
+    file.seek(0)
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        page = tiff.pages.first
+        _require_modest(page.imagewidth, page.imagelength)
+        if page.axes not in ("YX", "YXS", "SYX") or page.samplesperpixel not in (1, 3, 4):
+            raise ValueError(f"it has {page.samplesperpixel} channels, and not 1, 3 or 4")
+        if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
+            raise ValueError("it is damaged, or neither grey nor RGB")
+        values = np.moveaxis(page.asarray(), 0, -1) if page.axes == "SYX" else page.asarray()
+        orientation = int(page.tags.valueof("Orientation", 1))
+    return dataclasses.replace(from_array(values), orientation=orientation)
+
+
+def _require_modest(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _orientation(image: Image.Image) -> int:
+    """Reads only this tag, of whatever type. A picture is whole even if its EXIF block is not."""
+    with contextlib.suppress(Exception):
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return value[0] if isinstance(value, bytes | tuple) else int(value)
+    return 1
+
+
+def _layout(image: Any) -> str:
+    """How a PNG or TIFF stores its pixels, in the words of Pillow's raw modes."""
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return ""
+    arguments = image.tile[0].args
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _low_bytes(file: IO[bytes], layout: str) -> np.ndarray:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    is_little = layout[-1] == "L" or (layout[-1] == "N" and sys.byteorder == "little")
+    swapped = layout[:-1] + ("B" if is_little else "L")
+    image: Any = Image.open(file, formats=_PILLOW)
+    image.tile = [
+        tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *tile.args[1:]))
+        for tile in image.tile
+    ]
+    return np.asarray(image)
+
+
+def _rescale_transparent_colour(image: Image.Image, layout: str) -> None:
+    """Pillow scales these PNGs' pixels to 8 bits, but not the value that marks transparency."""
+    clear = image.info.get("transparency")
+    if clear is not None and layout in ("L;2", "L;4"):
+        image.info["transparency"] = clear * 255 // (2 ** int(layout[-1]) - 1)
+    elif clear is not None and layout == "RGB;16B":
+        image.info["transparency"] = tuple(value >> 8 for value in clear)
