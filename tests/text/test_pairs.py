@@ -40,12 +40,11 @@ def test_splits_are_found_by_name(tmp_path):
     ("name", "content", "message"),
     [
         ("train.en", b"a\nb\n", r"has 3 lines, and train.en has 2"),
-        ("train.en", b"a\n\xe4\nc", "line 2, is not UTF-8"),
         ("train.fr", b"a\nb\nc", "has no train.en"),
         ("train.en.gz", gzip.compress(b"a\nb\nc")[:-9], "not a whole gzip"),
         ("train.en.gz", gzip.compress(b"a" * 2000), "more than the limit"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_faulty_files_are_refused(name, content, message, tmp_path, monkeypatch):
     monkeypatch.setattr(pairs, "MAX_BYTES", 1000)
@@ -71,6 +70,56 @@ def test_a_spreadsheet_with_the_target_first_and_an_empty_column(tmp_path, quoti
         rows = zip(["en", *english], ["de", *german], strict=True)
         csv.writer(file, delimiter="\t", quoting=quoting).writerows([*row, ""] for row in rows)
     assert _read(tmp_path / "pairs.tsv") == (german, english)
+
+
+def _english_first(path, heading):
+    lines = [heading, *(f"{en}\t{de}" for en, de in zip(ENGLISH, GERMAN, strict=True))]
+    path.write_bytes("\n".join(lines).encode("cp1252"))
+    return path
+
+
+@pytest.mark.parametrize(
+    "heading",
+    [
+        "English\tGerman",
+        "Englisch\tDeutsch",
+        "My corpus\n\nen\tde",
+        "My corpus\t2024\nEN\tDE",
+        "eng\tdeu",
+        "en-US\tde_DE",
+        "text_en\ttext_de",
+        "English sentence\tGerman translation",
+        "Source (English)\tTarget (German)",
+        "Target text\tSource text",
+    ],
+)
+def test_the_heading_decides_the_direction(heading, tmp_path):
+    assert _read(_english_first(tmp_path / "pairs.tsv", heading)) == (GERMAN, ENGLISH)
+
+
+def test_the_heading_chooses_among_more_columns(tmp_path):
+    (tmp_path / "pairs.tsv").write_text("id\ten\tfr\tde\n1\tdog\tchien\tHund\n")
+    assert _read(tmp_path / "pairs.tsv") == (["Hund"], ["dog"])
+
+
+@pytest.mark.parametrize("heading", ["English\tFrench", "en\tfr", "Spanish\tItalian"])
+def test_headings_of_other_languages_are_refused(heading, tmp_path):
+    with pytest.raises(UserError, match=r"is headed .* --config.model.source"):
+        _read(_english_first(tmp_path / "pairs.tsv", heading))
+
+
+@pytest.mark.parametrize(
+    "line", ["Deutsch\tGerman", "so\tso", "Englisch ist leicht\tEnglish is easy"]
+)
+def test_a_pair_that_only_resembles_a_heading_is_kept(line, tmp_path):
+    (tmp_path / "pairs.tsv").write_text(f"{line}\nHund\tdog\n")
+    assert len(_read(tmp_path / "pairs.tsv")[0]) == 2
+
+
+def test_a_run_of_the_first_release_keeps_its_pairs(tmp_path):
+    path = _english_first(tmp_path / "pairs.tsv", "English\tGerman")
+    source = open_pairs(str(path), ("de", "en"), legacy=True).split("train")
+    assert all_pairs(source) == (["English", *ENGLISH], ["German", *GERMAN])
 
 
 @pytest.mark.parametrize("sentence", ['"Hallo"', '"Hallo, sagt er', 'ein "" Paar'])

@@ -1,6 +1,5 @@
 """Reads sentence pairs: a folder of files named by split and language, or a two-column TSV."""
 
-import codecs
 import dataclasses
 import functools
 import gzip
@@ -12,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax.data.source import Dataset, Source, checksum, sliced
+from vit_jax.data.text.headings import Heading, find_heading
+from vit_jax.system import files
 from vit_jax.system.errors import UserError
 
 MAX_BYTES = 2**31  # of one file, unpacked
@@ -40,7 +41,8 @@ def all_pairs(source: Source) -> tuple[list[str], list[str]]:
     return list(map(str, sources)), list(map(str, targets))
 
 
-def open_pairs(name: str, languages: tuple[str, str]) -> Dataset:
+def open_pairs(name: str, languages: tuple[str, str], *, legacy: bool = False) -> Dataset:
+    """`legacy` knows only the headings that version 0.1.0 knew, for a run that it began."""
     path = Path(name).expanduser()
     if not name or not path.exists():
         raise UserError(
@@ -50,18 +52,13 @@ def open_pairs(name: str, languages: tuple[str, str]) -> Dataset:
     if path.is_dir():
         splits = _splits_in(path, languages)
     else:
-        splits = {"train": functools.partial(_from_table, path, languages)}
+        splits = {"train": functools.partial(_from_table, path, languages, legacy)}
     return Dataset((), None, tuple(splits), sliced(splits))
 
 
 def lines_of(content: bytes, origin: object) -> list[str]:
     """Only a line feed ends a line. Other white space, U+2028 included, stays inside it."""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{origin}, line {line:,}, is not UTF-8. Save it as UTF-8.") from None
+    text = files.decode_text(content, origin)
     ending = "\n" if "\n" in text else "\r"
     return text.removesuffix(ending).split(ending) if text else []
 
@@ -106,15 +103,12 @@ def _splits_in(folder: Path, languages: tuple[str, str]) -> dict:
     return {name: functools.partial(read, stem) for name, stem in named.items()}
 
 
-def _from_table(path: Path, languages: tuple[str, str]) -> Pairs:
+def _from_table(path: Path, languages: tuple[str, str], legacy: bool) -> Pairs:
     rows = _unquoted([line.split("\t") if line.strip() else ["", ""] for line in read_lines(path)])
     rows = [row if "".join(row[2:]).strip() else row[:2] for row in rows]  # tabs at the end
-    headings = (languages, ("source", "target"), ("src", "tgt"))
-    first = tuple(cell.strip().lower() for cell in rows[0]) if rows else ()
-    if first in headings:
-        rows[0] = []
-    elif first[::-1] in headings:
-        rows = [[], *(row[::-1] for row in rows[1:])]
+    heading = _plain_heading(rows, languages) if legacy else find_heading(rows, languages, path)
+    if heading:
+        rows = _under(heading, rows)
     odd = [number for number, row in enumerate(rows, start=1) if len(row) not in (0, 2)]
     if 2 * len(odd) > len(rows):
         raise UserError(
@@ -127,6 +121,26 @@ def _from_table(path: Path, languages: tuple[str, str]) -> Pairs:
             "and are left out."
         )
     return _kept([(row[0], row[1]) for row in rows if len(row) == 2], path)
+
+
+def _plain_heading(rows: list[list[str]], languages: tuple[str, str]) -> Heading | None:
+    headings = (languages, ("source", "target"), ("src", "tgt"))
+    first = tuple(cell.strip().lower() for cell in rows[0]) if rows else ()
+    if first in headings:
+        return Heading(0, 0, 1)
+    return Heading(0, 1, 0) if first[::-1] in headings else None
+
+
+def _under(heading: Heading, rows: list[list[str]]) -> list[list[str]]:
+    """Each line as (source, target). Those above become empty, and uneven ones a single cell."""
+    width = len(rows[heading.row])
+    below = [
+        [row[heading.source], row[heading.target]]
+        if max(heading.source, heading.target) < len(row) and not "".join(row[width:]).strip()
+        else row[:1]
+        for row in rows[heading.row + 1 :]
+    ]
+    return [[]] * (heading.row + 1) + below
 
 
 def _unquoted(rows: list[list[str]]) -> list[list[str]]:
