@@ -1,37 +1,81 @@
 """`vit-jax check-data`."""
 
-import collections
+import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from vit_jax.config.schema import Config
+import numpy as np
+
+from vit_jax.config.loading import freeze
 from vit_jax.data import catalog
-from vit_jax.data.own.photos import Collection
-from vit_jax.data.source import labels_of
+from vit_jax.data.own.findings import Finding, findings
+from vit_jax.data.own.listing import Refusal
+from vit_jax.data.source import Dataset, Splits
 from vit_jax.system import terminal
 from vit_jax.system.errors import UserError
 
+Report = dict[str, Any]
 
-def command(path: str) -> None:
-    root = Path(path).expanduser().resolve()
-    if not root.exists():
-        raise UserError(f"{path} does not exist. Give a folder of class folders, or a CSV file.")
-    collection = Collection.scan(root, thorough=True)
-    warnings = list(collection.warnings())
+
+def command(path: str, as_json: bool = False, overrides: Mapping[str, str] | None = None) -> None:
+    """Prints as much as was learnt even if the data is refused, since it may explain why."""
+    report: Report = {"path": path, "error": None, "reading": [], "intensity_range": None}
+    report |= {"classes": [], "counts": {}, "images": [], "left_out": [], "findings": []}
     try:
-        _print_counts(collection)
-    finally:  # they may explain why the data cannot be divided
-        for warning in warnings:
-            print("\n" + "\n".join(map(terminal.printable, warning.split("\n"))))
-    if not warnings:
-        print("\nNo unreadable files, no duplicates across splits, and no imbalance.")
+        _check(path, overrides or {}, report)
+    except (UserError, OSError) as error:
+        report["error"] = str(error)
+        raise
+    finally:
+        if report["images"] or report["error"]:
+            print(_as_json(report) if as_json else _as_text(report), end="")
 
 
-def _print_counts(collection: Collection) -> None:
+def _check(path: str, overrides: Mapping[str, str], report: Report) -> None:
+    """Reads and divides the data exactly as training does, and fills in the report."""
+    root = Path(path).expanduser().resolve()
+    config = freeze({}, {**overrides, "dataset": str(root)})
+    if not root.exists():
+        raise Refusal(f"{path} does not exist. Give a folder of photos, or a table.")
+    collection = catalog.collect(root, config)
+    report["intensity_range"] = levels = catalog.intensity_range(collection, config)
+    report["reading"] = catalog.description(collection, levels)
+    report["classes"] = list(collection.class_numbers)
+    report["left_out"] = [{"path": p, "reason": why} for p, why, _ in collection.listing.left_out]
+    report["findings"] = findings(collection, levels)
     dataset = collection.dataset()
-    splits = vars(catalog.divide(dataset, Config(dataset=str(collection.root))))
-    counts = [collections.Counter(labels_of(s).tolist()) for s in splits.values()]
-    rows = [[name, *(f"{c[n]:,}" for c in counts)] for n, name in enumerate(dataset.class_names)]
-    totals = ["all", *(f"{len(source):,}" for source in splits.values())]
-    print(terminal.table([["class", *splits], *rows, totals]))
+    report |= _contents(dataset, catalog.divide(dataset, config))
     if len(dataset.split_names) < 3:
-        print("\nThe splits that the data lacks are held out of its training images, as shown.")
+        report["reading"].append(
+            "The splits that the data lacks are held out of its training images."
+        )
+
+
+def _contents(dataset: Dataset, splits: Splits) -> Report:
+    images, counts, classes = [], {}, dataset.class_names
+    for split, source in vars(splits).items():
+        paths, labels = source.read(np.arange(len(source)))
+        rows = sorted(zip(paths, labels.tolist(), strict=True))
+        images += [{"path": path, "label": classes[n], "split": split} for path, n in rows]
+        counts[split] = dict(
+            zip(classes, np.bincount(labels, minlength=len(classes)).tolist(), strict=True)
+        )
+    return {"images": images, "counts": counts}
+
+
+def _as_json(report: Report) -> str:
+    found: list[Finding] = report["findings"]
+    return json.dumps(report | {"findings": [finding._asdict() for finding in found]}) + "\n"
+
+
+def _as_text(report: Report) -> str:
+    parts = ["\n".join(report["reading"])] if report["reading"] else []
+    if counts := report["counts"]:
+        rows = [[name, *(f"{c[name]:,}" for c in counts.values())] for name in report["classes"]]
+        totals = ["all", *(f"{sum(c.values()):,}" for c in counts.values())]
+        parts.append(terminal.table([["class", *counts], *rows, totals]))
+    parts += [finding.text() for finding in report["findings"]]
+    if not report["findings"] and not report["error"]:
+        parts.append("Nothing is left out, blank or in two splits, and the classes are balanced.")
+    return "\n".join(f"{part}\n" for part in parts)

@@ -1,14 +1,24 @@
 """Finds a dataset by name, and divides it into training, validation and test examples."""
 
+import dataclasses
+import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vit_jax.config.schema import Config
 from vit_jax.data import cifar, mnist
-from vit_jax.data.own.photos import PhotoSource, open_photos
+from vit_jax.data.intensity import Range
+from vit_jax.data.overlap import warn_of_overlap
+from vit_jax.data.own import legacy as old_rules
+from vit_jax.data.own import names, reading
+from vit_jax.data.own.findings import findings
+from vit_jax.data.own.listing import Refusal, single_label
+from vit_jax.data.own.photos import Collection, PhotoSource
 from vit_jax.data.source import Dataset, Source, Splits, Subset, checksum
 from vit_jax.data.tfds import open_tfds
+from vit_jax.system import terminal
 from vit_jax.system.errors import UserError, suggestion
 
 _TEST_FRACTION = 0.1  # of a dataset that has no test split
@@ -20,10 +30,20 @@ BUILT_IN: dict[str, cifar.Cifar | mnist.Mnist] = {
     "fashion_mnist_sample": mnist.FASHION_MNIST_SAMPLE,
 }
 
+log = logging.getLogger(__name__)
 
-def open_dataset(name: str) -> Dataset:
+
+def open_dataset(name: str, config: Config | None = None, *, legacy: bool = False) -> Dataset:
+    """Opens a built-in dataset, one of TFDS, a folder or a table.
+
+    Args:
+      config: its column fields, `leaf_classes` and `intensity_range` say how to read the data.
+      legacy: reads and divides photos as version 0.1.0 did, for a run that it began.
+    """
+    config = config or Config()
     if name.startswith("tfds:"):
-        return open_tfds(name.removeprefix("tfds:"))
+        dataset = open_tfds(name.removeprefix("tfds:"))
+        return dataclasses.replace(dataset, intensity_range=_given_range(config))
     if name in BUILT_IN:
         return BUILT_IN[name].open()
     if not name:
@@ -31,7 +51,63 @@ def open_dataset(name: str) -> Dataset:
     if not Path(name).expanduser().exists():
         advice = suggestion(name, [*BUILT_IN, "tfds:NAME", "a folder of photos", "a CSV file"])
         raise UserError(f"config.dataset: there is no dataset or path {name!r}. {advice}")
-    return open_photos(Path(name).expanduser().resolve())
+    path = Path(name).expanduser().resolve()
+    return _announced(old_rules.collect(path) if legacy else collect(path, config), config)
+
+
+def open_frame(frame: Any, config: Config) -> Dataset:
+    """Opens a DataFrame like a table. Its paths are absolute, or start at the current folder."""
+    listing = single_label(reading.read_frame(frame, config))
+    return _announced(Collection.inspect(f"the DataFrame in {Path.cwd()}", listing), config)
+
+
+def collect(path: Path, config: Config) -> Collection:
+    """Lists and checks the photos of a folder or a table."""
+    return Collection.inspect(path, single_label(reading.read_path(path, config)))
+
+
+def intensity_range(collection: Collection, config: Config) -> Range | None:
+    """The config's, or else that of the images that are not held out for testing."""
+    if collection.is_legacy or config.intensity_range or not collection.records["is_deep"].any():
+        return _given_range(config)
+    is_training = [entry.split in (None, "train") for entry in collection.entries]
+    source = PhotoSource(collection, np.flatnonzero(is_training))
+    if all(is_training):
+        source = source.hold_out(_TEST_FRACTION, "test")[0]
+    return source.intensity_range()
+
+
+def description(collection: Collection, intensity_range: Range | None) -> list[str]:
+    """A few lines on how the photos were read."""
+    images = names.counted(len(collection.entries), "image")
+    classes = names.counted(len(collection.class_numbers), "class")
+    lines = [
+        *collection.listing.notes,
+        f"Found {images} in {classes}: {names.some(collection.class_numbers)}.",
+    ]
+    if intensity_range:
+        lines.append(
+            f"In pictures of more than 8 bits, {intensity_range[0]:g} is black and "
+            f"{intensity_range[1]:g} is white. --config.intensity_range=LOW,HIGH changes that."
+        )
+    return [terminal.printable(line) for line in lines]
+
+
+def _announced(collection: Collection, config: Config) -> Dataset:
+    levels = intensity_range(collection, config)
+    for line in description(collection, levels):
+        log.info(line)
+    for finding in findings(collection, levels):
+        log.warning(finding.text(most=20 if finding.kind == "unreadable" else 5))
+    return dataclasses.replace(collection.dataset(), intensity_range=levels)
+
+
+def _given_range(config: Config) -> Range | None:
+    if config.intensity_range and config.intensity_range[0] >= config.intensity_range[1]:
+        raise UserError(
+            "config.intensity_range must be LOW,HIGH with LOW below HIGH, as in 0,4095."
+        )
+    return config.intensity_range
 
 
 def located(name: str) -> str:
@@ -50,6 +126,7 @@ def divide(dataset: Dataset, config: Config) -> Splits:
         val_name = None
 
     train = _open(dataset, config.train_split, "train_split")
+    _require_two_classes(dataset, train)
     if test_name:
         test = _open(dataset, test_name, "test_split")
     else:
@@ -59,8 +136,25 @@ def divide(dataset: Dataset, config: Config) -> Splits:
     else:
         train, val = _hold_out(train, config.val_fraction, "val")
     if not len(train) or not len(test):
-        raise UserError(f"config.dataset: {config.dataset} has too few examples. Add more.")
+        raise Refusal(
+            f"config.dataset: {config.dataset} has too few examples to hold some out for testing. "
+            "Add more; copies of a picture, and the rows of a group, count as one."
+        )
+    specs = {"train_split": config.train_split, "val_split": val_name, "test_split": test_name}
+    warn_of_overlap(dataset, specs)
     return Splits(train, val, test)
+
+
+def _require_two_classes(dataset: Dataset, train: Source) -> None:
+    whole = train.source if isinstance(train, Subset) else train
+    if len(dataset.class_names) == 1 and not (
+        isinstance(whole, PhotoSource) and whole.collection.is_legacy
+    ):
+        raise Refusal(
+            f"config.dataset has only one class, {dataset.class_names[0]}, so any model would "
+            "score 100%. Give the folder that holds a folder for each class, or choose the "
+            "table's labels with --config.label_columns."
+        )
 
 
 def _first_of(dataset: Dataset, *names: str) -> str | None:

@@ -96,7 +96,7 @@ def viewed(raster: formats.Raster, intensity_range: Range | None = None) -> Imag
 
 
 def upright(image: Image.Image, raster: formats.Raster) -> Image.Image:
-    turn = _TO_UPRIGHT.get(raster.orientation)
+    turn = _TO_UPRIGHT.get(raster.orientation or 1)
     return image if turn is None else image.transpose(turn)
 
 

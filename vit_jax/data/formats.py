@@ -23,7 +23,7 @@ class Raster:
     pixels: Image.Image | np.ndarray  # an array, grey or RGB, if there are more than 8 bits
     size: tuple[int, int]  # as stored, even if the pixels were decoded at a reduced size
     alpha: np.ndarray | None = None  # uint8, for an array
-    orientation: int = 1  # as EXIF numbers them
+    orientation: int | None = 1  # as EXIF numbers them; None if the EXIF block is damaged
     reader: str = ""  # Pillow's name for the format, if Pillow takes the file as it is
 
 
@@ -56,7 +56,7 @@ def from_array(values: np.ndarray) -> Raster:
     if values.dtype == np.uint8:
         return Raster(Image.fromarray(values), size)
     if values.shape[2:] == (4,):
-        return Raster(values[..., :3], size, intensity.to_bytes(values[..., 3]))
+        return Raster(values[..., :3], size, intensity.to_bytes(values[..., 3:])[..., 0])
     return Raster(values, size)
 
 
@@ -73,7 +73,8 @@ def _read_with_pillow(file: IO[bytes], at_least: int | None) -> Raster:
     if layout.startswith(_WIDE_COLOUR) and "transparency" not in image.info:
         values = np.asarray(image).astype(np.uint16) << 8 | _low_bytes(file, layout)
         raster = dataclasses.replace(from_array(values), orientation=raster.orientation)
-    return dataclasses.replace(raster, size=size, reader=image.format)
+    reader = "" if raster.orientation is None else image.format
+    return dataclasses.replace(raster, size=size, reader=reader)
 
 
 def _read_otherwise(file: IO[bytes], at_least: int | None) -> Raster | None:
@@ -130,10 +131,13 @@ def _require_modest(width: int, height: int) -> None:
         raise Image.DecompressionBombError
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image) -> int | None:
     """Reads only this tag, of whatever type. A picture is whole even if its EXIF block is not."""
-    with contextlib.suppress(Exception):
+    try:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:
+        return None
+    with contextlib.suppress(ValueError, TypeError, IndexError, ZeroDivisionError):
         return value[0] if isinstance(value, bytes | tuple) else int(value)
     return 1
 

@@ -100,14 +100,21 @@ def sliced(splits: Mapping[str, Callable[[], Source]]) -> Callable[[str], Source
         source = splits[name]()
         if not any(bounds):
             return source
-        start, stop = (bound and _position(bound, len(source)) for bound in bounds)
-        return Subset(source, np.arange(len(source))[slice(start, stop)])
+        return Subset(source, np.array(slice_of(spec, len(source)), np.int64))
 
     return split
 
 
+def slice_of(spec: str, length: int) -> range:
+    """The examples that `train[10%:20%]` takes from a split of this length."""
+    match = re.search(r"\[(-?[\d_.]+%?)?:(-?[\d_.]+%?)?\]", spec.replace(" ", ""))
+    bounds = match.groups() if match else (None, None)
+    start, stop = (_position(bound, length) if bound else None for bound in bounds)
+    return range(length)[start:stop]
+
+
 def _position(bound: str, length: int) -> int:
-    return round(int(bound[:-1]) * length / 100) if bound.endswith("%") else int(bound)
+    return round(float(bound[:-1]) * length / 100) if bound.endswith("%") else int(bound)
 
 
 def labels_of(source: Source) -> np.ndarray:

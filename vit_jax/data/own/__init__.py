@@ -1,1 +1,1 @@
-"""A user's own photos: class folders, or a CSV file of paths and labels."""
+"""A user's own photos: folders or tables become one listing, which is checked and divided."""

@@ -1,83 +1,102 @@
 """Opens each file once, to learn whether it decodes and which picture it shows.
 
-The findings are cached by path, size and modification time, so only new files cost anything.
+The records are cached by path, size and time of change, so only new files cost anything.
 """
 
-import contextlib
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 from PIL import Image
 
-from vit_jax.data.decoding import Unreadable, decode
+from vit_jax.data import decoding, formats, intensity
+from vit_jax.data.own import cache, twins
 from vit_jax.data.preprocessing import decoders
-from vit_jax.system import files, runtime, terminal
+from vit_jax.system import terminal
 
-_CACHE_VERSION = 1
+RECORD = np.dtype(
+    [
+        ("stamp", "S32"),  # of the file's path, size and times
+        ("digest", "S16"),  # of its bytes
+        ("bytes", "<i8"),
+        ("size", "<i4", 2),
+        ("reader", "S4"),
+        ("is_deep", "?"),  # more than 8 bits
+        ("levels", "<f8", 4),
+        ("signature", "<f2", twins.SIGNATURE_LENGTH),
+    ]
+)
+_CACHE = "records-2"
+_FILES_PER_TASK = 16
 
 
-class Finding(NamedTuple):
-    stamp: str  # the file's size and time, when it was read
-    problem: str = ""
-    digest: str = ""  # of the file's bytes
-    look: str = ""  # the same for a resized or recompressed copy, mostly; empty for a plain picture
+def inspect_all(dataset: object, paths: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
+    """Returns a record per file, and by number why some are unreadable. Those are never cached."""
+    records = np.zeros(len(paths), RECORD)
+    records["stamp"] = [_stamp(path) for path in paths]
+    new = _fill_from_cache(records, cache.load(dataset, _CACHE, RECORD))
+    problems: dict[int, str] = {}
+
+    def inspect(numbers: np.ndarray) -> int:
+        for n in numbers.tolist():
+            try:
+                records[n] = (records["stamp"][n], *_inspect(paths[n]))
+            except decoding.Unreadable as error:
+                problems[n] = error.reason
+        return len(numbers)
+
+    tasks = [new[n : n + _FILES_PER_TASK] for n in range(0, len(new), _FILES_PER_TASK)]
+    try:
+        with terminal.counter("Checking images", len(new), " images") as bar:
+            for done in decoders().map(inspect, tasks):
+                bar.update(done)
+    finally:  # an interrupted start keeps its progress
+        if (records["digest"][new] != b"").any():
+            cache.save(dataset, _CACHE, records[records["digest"] != b""])
+    return records, dict(sorted(problems.items()))
 
 
-def inspect_all(root: Path, paths: Sequence[str], thorough: bool = False) -> list[Finding]:
-    """`thorough` ignores the cache, and decodes JPEGs at their full size."""
-    name = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
-    cache = runtime.cache_dir() / "inspected" / f"{name}-{_CACHE_VERSION}.json"
-    known = {}
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        stored = {} if thorough else json.loads(cache.read_bytes())
-        known = {path: Finding(*fields) for path, fields in stored.items()}
-
-    def look_at(path: str) -> Finding:
-        old, stamp = known.get(path), _stamp(path)
-        is_current = old and old.stamp == stamp and not old.problem
-        return old if old and is_current else _inspect(path, stamp, thorough)
-
-    findings: list[Finding] = []
-    with terminal.counter("Checking images", len(paths), " images") as bar:
-        for first in range(0, len(paths), 256):
-            findings.extend(decoders().map(look_at, paths[first : first + 256]))
-            bar.update(len(findings) - first)
-    current = dict(zip(paths, findings, strict=True))
-    if current != known:
-        with contextlib.suppress(OSError):  # without a cache, the next start is only slower
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            with files.atomic_write(epath.Path(cache)) as file:
-                file.write(json.dumps(current).encode())
-    return findings
+def _fill_from_cache(records: np.ndarray, known: np.ndarray | None) -> np.ndarray:
+    """Returns the numbers of the records that the cache lacks."""
+    if known is None:
+        return np.arange(len(records))
+    places = {stamp: n for n, stamp in enumerate(known["stamp"].tolist()) if stamp}
+    found = np.array([places.get(stamp, -1) for stamp in records["stamp"].tolist()], int)
+    records[found >= 0] = known[found[found >= 0]]
+    return np.flatnonzero(found < 0)
 
 
 def _stamp(path: str) -> str:
     try:
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
     except OSError:
         return ""
-    return f"{status.st_size} {status.st_mtime_ns}"
+    facts = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
 
 
-def _inspect(path: str, stamp: str, thorough: bool) -> Finding:
-    try:
-        image = decode(path, at_least=None if thorough else 32)
-    except Unreadable as error:
-        return Finding(stamp, problem=str(error))
-    with Path(path).open("rb") as file:
+def _inspect(path: str) -> tuple:
+    """The fields of a record, after its stamp."""
+    with decoding.explaining(path), Path(path).open("rb") as file:
+        raster = formats.read(file, at_least=128)
+        file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    return Finding(stamp, digest=digest, look=_look(image))
+        is_deep = isinstance(raster.pixels, np.ndarray)
+        look = _deep_look(raster) if is_deep else _look(decoding.viewed(raster).convert("RGB"))
+        return digest, file.tell(), raster.size, raster.reader, is_deep, *look
 
 
-def _look(image: Image.Image) -> str:
-    """A difference hash: where a 9x8 grey thumbnail brightens from left to right."""
-    grey = np.asarray(image.convert("L").resize((9, 8), Image.Resampling.BOX), np.int16)
-    rises = np.diff(grey) > 0
-    is_telling = 16 <= rises.sum() <= 48 and len(np.unique(rises, axis=0)) >= 6
-    return np.packbits(rises).tobytes().hex() if is_telling else ""
+def _look(image: Image.Image) -> tuple[tuple, np.ndarray]:
+    low, high = image.convert("L").getextrema()
+    return (low, low, high, high), twins.signature(image)
+
+
+def _deep_look(raster: formats.Raster) -> tuple[np.ndarray, np.ndarray]:
+    values = np.asarray(raster.pixels)
+    levels = intensity.levels(values)
+    span = levels[-1] - levels[0] or 1
+    scaled = np.nan_to_num((values - levels[0]) / span).clip(0, 1)
+    grey = Image.fromarray((scaled.mean(-1) if scaled.ndim == 3 else scaled).astype(np.float32))
+    return levels, twins.deep_signature(decoding.upright(grey, raster), span)

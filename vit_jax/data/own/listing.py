@@ -1,104 +1,91 @@
-"""Finds the image files in a folder, and what their place says about their class and split."""
+"""The one form that every layout takes: a list of images with labels, a split and a group."""
 
+import collections
 import dataclasses
-import os
-import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from vit_jax.data.own import names
+from vit_jax.data.own.tree import walk
+from vit_jax.system import terminal
 from vit_jax.system.errors import UserError
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
-_UNSUPPORTED = (".heic", ".heif", ".avif")  # listed, so that they are reported and not overlooked
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir")
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+
+class Refusal(UserError):
+    """A `UserError` that shows the names in it as text."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(terminal.printable(message))
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(NamedTuple):
     path: str
-    label: str
-    split: str | None  # None where the data names no splits
+    labels: tuple[str, ...]
+    split: str | None = None  # None where the data names no splits
+    group: str | None = None
+
+    @property
+    def label(self) -> str:
+        (label,) = self.labels
+        return label
 
 
-def list_folders(root: Path) -> list[Entry]:
-    """Reads `root/CLASS/...` or `root/SPLIT/CLASS/...`."""
-    folders = _subfolders(root)
-    splits = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
-    if not any(_subfolders(folder) for folder in splits):
-        return list(_classes(root, None))  # `train` may also be a class, beside `bus` and `car`
-    if strays := [f.name for f in folders if f not in splits and any(images_under(f))]:
-        raise UserError(
-            f"{root} has split folders ({', '.join(f.name for f in splits)}) beside others "
-            f"({', '.join(strays)}). Move those into a split, or out of {root}."
+class LeftOut(NamedTuple):
+    path: str
+    reason: str
+    is_unreadable: bool = False
+
+
+@dataclasses.dataclass
+class Listing:
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)  # how the data was read
+    left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+
+    def extend(self, other: "Listing") -> None:
+        self.entries += other.entries
+        self.notes += [note for note in other.notes if note not in self.notes]
+        self.left_out += other.left_out
+
+
+def with_usual_spellings(listing: Listing) -> Listing:
+    """Makes one class of `dog` and `Dog`, and says so."""
+    usual = names.usual_spellings(label for entry in listing.entries for label in entry.labels)
+    if not (changed := {label: name for label, name in usual.items() if label != name}):
+        return listing
+    entries = [
+        entry._replace(labels=tuple(dict.fromkeys(usual[label] for label in entry.labels)))
+        for entry in listing.entries
+    ]
+    merged = names.some(f"{label!r} as {name!r}" for label, name in changed.items())
+    note = f"Spellings of one class were merged: {merged}."
+    return Listing(entries, [*listing.notes, note], listing.left_out)
+
+
+def single_label(listing: Listing) -> Listing:
+    """What classification needs: exactly one label per image."""
+    labels: dict[str, set[str]] = collections.defaultdict(set)
+    for entry in listing.entries:
+        labels[entry.path].update(entry.labels)
+    if several := [path for path, found in labels.items() if len(found) > 1]:
+        raise Refusal(
+            f"Training takes one label per image, but there are several for "
+            f"{names.counted(len(several), 'image')}, such as {several[0]} "
+            f"({names.some(sorted(labels[several[0]]))}). Keep one row and one label for each, or "
+            "choose a single column with --config.label_columns."
         )
-    return [entry for f in splits for entry in _classes(f, SPLIT_NAMES[f.name.lower()])]
-
-
-def images_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Every image at any depth, in a fixed order. Links are followed, but not in circles."""
-    real = folder.resolve()
-    if real not in ancestors:
-        for item in _visible(folder):
-            if item.is_dir():
-                yield from images_under(Path(item.path), ancestors | {real})
-            elif is_image_name(item.name):
-                yield item.path
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES + _UNSUPPORTED)
-
-
-def class_name(text: str) -> str:
-    """One spelling for an accented name, which macOS stores decomposed and others composed."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="replace"))
-
-
-def natural_order(names: Iterable[str]) -> list[str]:
-    """Sorts 2 before 10."""
-
-    def key(name: str) -> tuple:
-        parts = re.split(r"([0-9]+)", name)
-        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
-
-    return sorted(names, key=key)
-
-
-def _classes(folder: Path, split: str | None) -> Iterator[Entry]:
-    found = False
-    for child in _subfolders(folder):
-        label = class_name(child.name)
-        for path in images_under(child):
-            found = True
-            yield Entry(path, label, split)
-    if not found and split in (None, "train"):
-        tables = [item.path for item in _visible(folder) if item.name.lower().endswith(".csv")]
-        advice = f", or give the table {tables[0]} as the dataset" if tables else ""
-        raise UserError(
-            f"{folder} has no class folders with images. Put each class in a folder of its own, "
-            f"as in {folder / 'cats' / 'a.jpg'}{advice}."
-        )
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [Path(item.path) for item in _visible(folder) if item.is_dir()]
-
-
-def _visible(folder: Path) -> list[os.DirEntry]:
-    with os.scandir(folder) as items:
-        kept = [item for item in items if item.name[0] != "." and item.name not in _LITTER]
-    return sorted(kept, key=lambda item: item.name)
+    entries = {(e.path, e.split): e for e in listing.entries if e.labels}
+    unlabelled = [LeftOut(path, "its row has no label") for path in labels if not labels[path]]
+    return Listing(list(entries.values()), listing.notes, listing.left_out + unlabelled)
 
 
 def expand(names: Sequence[str]) -> list[str]:
     """The files that are named, and the images in the folders that are."""
-    paths = [p for n in names for p in (images_under(Path(n)) if Path(n).is_dir() else [n])]
+    paths = []
+    for name in names:
+        is_folder = Path(name).is_dir()
+        paths += sorted(walk(Path(name)).all_images(), key=Path) if is_folder else [name]
     if not paths:
-        raise UserError(f"There are no images in {', '.join(names)}.")
+        raise Refusal(f"There are no images in {', '.join(names)}.")
     return paths

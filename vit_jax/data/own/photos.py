@@ -1,136 +1,123 @@
-"""Own photos as a dataset: checked, labelled by name, and divided into splits."""
+"""A listing as a dataset: checked, labelled by name, and ready to be divided."""
 
 import collections
 import dataclasses
 import functools
-import logging
-import math
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from vit_jax.data.own.inspection import Finding, inspect_all
-from vit_jax.data.own.listing import Entry, list_folders, natural_order
-from vit_jax.data.own.table import list_table
-from vit_jax.data.source import Dataset, checksum, sliced
-from vit_jax.system.errors import UserError, listed
-
-IMBALANCE = 5  # the ratio of the largest class to the smallest that earns a warning
-
-log = logging.getLogger(__name__)
+from vit_jax.data import intensity
+from vit_jax.data.own import assignment, names, twins
+from vit_jax.data.own.inspection import inspect_all
+from vit_jax.data.own.listing import Entry, LeftOut, Listing, Refusal
+from vit_jax.data.source import Dataset, Source, Subset, checksum, sliced
 
 
-class Photo(NamedTuple):
-    entry: Entry
-    finding: Finding
-
-
-@dataclasses.dataclass(frozen=True)
-class PhotoSource:
-    photos: Sequence[Photo]
-    numbers: dict[str, int]  # of the classes
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def read(self, indices: np.ndarray) -> tuple[list[str], np.ndarray]:
-        entries = [self.photos[index].entry for index in indices]
-        labels = np.array([self.numbers[entry.label] for entry in entries], np.int32)
-        return [entry.path for entry in entries], labels
-
-    def fingerprint(self) -> str:
-        return checksum(*(f"{p.finding.digest} {p.entry.label}\n".encode() for p in self.photos))
-
-    def hold_out(self, fraction: float, purpose: str) -> tuple["PhotoSource", "PhotoSource"]:
-        """Draws a lot from each file's content, so adding or renaming files moves no others.
-
-        A class whose lots fall badly is corrected to between half and 1.5 times its share, and
-        always keeps one photo. Only there can a new file displace an old one.
-        """
-        by_class = collections.defaultdict(list)
-        for index, photo in enumerate(self.photos):
-            lot = int(checksum(f"{purpose} {photo.finding.digest}".encode()), 16) / 2**32
-            by_class[photo.entry.label].append((lot, index))
-        held = set()
-        for lots in by_class.values():
-            share, drawn = fraction * len(lots), sum(lot < fraction for lot, _ in lots)
-            count = min(max(drawn, math.ceil(share / 2)), math.ceil(1.5 * share), len(lots) - 1)
-            held |= {index for _, index in sorted(lots)[:count]}
-        rest, chosen = (
-            PhotoSource([p for n, p in enumerate(self.photos) if (n in held) == side], self.numbers)
-            for side in (False, True)
-        )
-        return rest, chosen
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Collection:
-    """All that was found under a folder or in a table."""
+    """The readable images of a listing. `records`, `pictures` and `units` have an item for each."""
 
-    root: Path
-    photos: list[Photo]
-    problems: list[str]  # one for each file that is left out
+    origin: Path | str
+    listing: Listing
+    records: np.ndarray
+    pictures: np.ndarray  # the same number for twins
+    units: list[assignment.Unit]
+    look_alikes: np.ndarray  # the numbers of images that were too many to be taken for twins
+    is_legacy: bool = False
 
     @classmethod
-    def scan(cls, root: Path, thorough: bool = False) -> "Collection":
-        entries = list_folders(root) if root.is_dir() else list_table(root)
-        findings = inspect_all(root, [entry.path for entry in entries], thorough)
-        photos = [
-            Photo(*pair) for pair in zip(entries, findings, strict=True) if not pair[1].problem
-        ]
-        problems = [finding.problem for finding in findings if finding.problem]
-        if not photos:
-            raise UserError(f"{root} has no readable images. {' '.join(problems[:1])}")
-        photos.sort(key=lambda photo: photo.finding.digest)  # so a slice takes from every class
-        return cls(root, photos, problems)
+    def inspect(cls, origin: Path | str, listing: Listing) -> "Collection":
+        listing, records = readable(origin, listing)
+        pictures = twins.find(origin, records)
+        alike = np.flatnonzero(assignment.look_alikes(listing.entries, records, pictures))
+        exact = np.unique(records["digest"][alike], return_inverse=True)[1]
+        pictures[alike] = pictures.max() + 1 + exact
+        units = assignment.units_of(listing.entries, records, pictures)
+        return cls(origin, listing, records, pictures, units, alike)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.listing.entries
+
+    @functools.cached_property
+    def class_numbers(self) -> dict[str, int]:
+        found = names.natural_order({entry.label for entry in self.entries})
+        return {name: number for number, name in enumerate(found)}
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        return np.array([self.class_numbers[entry.label] for entry in self.entries], np.int32)
 
     def dataset(self) -> Dataset:
         by_split = collections.defaultdict(list)
-        for photo in self.photos:
-            by_split[photo.entry.split or "train"].append(photo)
-        known = {photo.entry.label for photo in by_split.get("train", self.photos)}
-        for split, photos in by_split.items():
-            if unknown := natural_order({photo.entry.label for photo in photos} - known):
-                raise UserError(
-                    f"The {split} split of {self.root} has classes that training lacks: "
-                    f"{', '.join(unknown)}. Add training images for them, or remove them."
+        digests = self.records["digest"].tolist()
+        for n in sorted(range(len(digests)), key=lambda n: (self.units[n], digests[n])):
+            by_split[self.entries[n].split or "train"].append(n)  # a slice takes from every class
+        self._require_known_classes(by_split)
+        split = sliced(
+            {s: functools.partial(PhotoSource, self, np.array(n)) for s, n in by_split.items()}
+        )
+        opener = split if self.is_legacy else lambda spec: _as_photos(split(spec))
+        return Dataset(tuple(self.class_numbers), None, tuple(by_split), opener)
+
+    def _require_known_classes(self, by_split: dict[str, list[int]]) -> None:
+        classes = {
+            split: {self.entries[n].label for n in found} for split, found in by_split.items()
+        }
+        for split, found in classes.items():
+            if unknown := names.natural_order(found - classes.get("train", found)):
+                raise Refusal(
+                    f"The {split} split of {self.origin} has classes that training lacks: "
+                    f"{names.some(unknown, 20)}. Add training images for them, or remove them."
                 )
-        numbers = {name: number for number, name in enumerate(natural_order(known))}
-        readers = {s: functools.partial(PhotoSource, p, numbers) for s, p in by_split.items()}
-        return Dataset(tuple(numbers), None, tuple(readers), sliced(readers))
-
-    def duplicates(self) -> list[tuple[str, str]]:
-        """Pairs of paths that show the same picture in two of the data's own splits."""
-        first: dict[str, Entry] = {}
-        pairs = []
-        for entry, finding in sorted(self.photos, key=lambda photo: photo.entry.split != "train"):
-            seen = [first.setdefault(key, entry) for key in (finding.digest, finding.look) if key]
-            pairs += [(twin.path, entry.path) for twin in seen if twin.split != entry.split][:1]
-        return pairs
-
-    def warnings(self, most: int | None = None) -> Iterator[str]:
-        """`most` limits how many files a warning names."""
-        if self.problems:
-            yield f"Unreadable files, left out: {len(self.problems):,}" + listed(
-                self.problems, most
-            )
-        if pairs := [" = ".join(pair) for pair in self.duplicates()]:
-            heading = f"Pictures in two splits, which flatter the score: {len(pairs):,}"
-            yield heading + listed(pairs, most)
-        training = (entry.label for entry, _ in self.photos if entry.split in (None, "train"))
-        counts = collections.Counter(training).most_common()
-        if counts and counts[0][1] >= IMBALANCE * counts[-1][1]:
-            (common, many), (rare, few) = counts[0], counts[-1]
-            yield (
-                f"The classes are imbalanced: {common} has {many:,} images and {rare} has {few:,}. "
-                "Consider --config.class_weights=balanced."
-            )
 
 
-def open_photos(root: Path) -> Dataset:
-    collection = Collection.scan(root)
-    for warning in collection.warnings(most=20):
-        log.warning(warning)
-    return collection.dataset()
+@dataclasses.dataclass(frozen=True, eq=False)
+class PhotoSource:
+    collection: Collection
+    numbers: np.ndarray  # of its images in the collection
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def read(self, indices: np.ndarray) -> tuple[list[str], np.ndarray]:
+        numbers = self.numbers[indices]
+        return [self.collection.entries[n].path for n in numbers], self.collection.labels[numbers]
+
+    def fingerprint(self) -> str:
+        entries, digests = self.collection.entries, self.collection.records["digest"]
+        return checksum(*(digests[n] + f" {entries[n].label}\n".encode() for n in self.numbers))
+
+    def hold_out(self, fraction: float, purpose: str) -> tuple["PhotoSource", "PhotoSource"]:
+        """Returns the rest, and what is held out."""
+        units = [self.collection.units[n] for n in self.numbers.tolist()]
+        labels = self.collection.labels[self.numbers].tolist()
+        held = assignment.held_out(units, labels, fraction, purpose)
+        is_held = np.array([unit in held for unit in units], bool)
+        rest, chosen = (PhotoSource(self.collection, self.numbers[n]) for n in (~is_held, is_held))
+        return rest, chosen
+
+    def intensity_range(self) -> intensity.Range | None:
+        is_deep, levels = (self.collection.records[f][self.numbers] for f in ("is_deep", "levels"))
+        return intensity.range_of(levels[is_deep])
+
+
+def readable(origin: Path | str, listing: Listing) -> tuple[Listing, np.ndarray]:
+    """The listing with the files that do not decode left out, and the records of the others."""
+    records, problems = inspect_all(origin, [entry.path for entry in listing.entries])
+    unreadable = [LeftOut(listing.entries[n].path, why, True) for n, why in problems.items()]
+    entries = [entry for n, entry in enumerate(listing.entries) if n not in problems]
+    left_out = unreadable + listing.left_out
+    if not entries:
+        example = f" For example, {left_out[0].path}: {left_out[0].reason}." if left_out else ""
+        raise Refusal(f"{origin} has no readable images with labels.{example}")
+    records = np.delete(records, list(problems)) if problems else records
+    return Listing(entries, listing.notes, left_out), records
+
+
+def _as_photos(source: Source) -> Source:
+    """A slice stays a `PhotoSource`, so that holding out from it keeps twins together."""
+    if isinstance(source, Subset) and isinstance(whole := source.source, PhotoSource):
+        return PhotoSource(whole.collection, whole.numbers[source.indices])
+    return source

@@ -1,0 +1,111 @@
+"""What the names of files, folders, splits and classes mean."""
+
+import collections
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".heic", ".heif", ".hif", ".avif", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+)
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".jsonl", ".ndjson", ".json")
+SPLITS = ("train", "validation", "test")
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(
+        ("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "validation"
+    ),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
+}
+_FILLERS = "dataset|sets?|data|images?|imgs?|photos?|pictures?|pics|files|split|folder|dir|labels?"
+_SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_WORDS)})(?:{_FILLERS})?")
+_CONTAINER_WORD = re.compile(f"{_FILLERS}|jpe?g|png|part|batch|shard|chunk")
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def words(name: str) -> list[str]:
+    """`TrainSet_2` has the words `train` and `set`."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def split_in(name: str) -> str | None:
+    """The one split that a name mentions, as `seg_train`, `testset` and `train_station` do."""
+    found = {_SPLIT_WORDS[m[1]] for word in words(name) if (m := _SPLIT_WORD.fullmatch(word))}
+    return found.pop() if len(found) == 1 else None
+
+
+def beside_split(name: str) -> tuple[str, ...]:
+    """The words that tell more than the split: none in `Train_data`, `seg` in `seg_train`."""
+    return tuple(
+        word
+        for word in words(name)
+        if not _SPLIT_WORD.fullmatch(word) and not re.fullmatch(_FILLERS, word)
+    )
+
+
+def plain_split(name: str) -> str | None:
+    """The split, if the name says nothing else."""
+    return None if beside_split(name) else split_in(name)
+
+
+def is_container(name: str) -> bool:
+    """Whether a name, such as `images` or `JPEGImages_part_2`, says only that files are inside."""
+    found = words(name.lower().replace("images", " images "))
+    return bool(found) and all(_CONTAINER_WORD.fullmatch(word) for word in found)
+
+
+def class_name(text: str) -> str:
+    """One spelling for an accented name, which macOS stores decomposed and others composed."""
+    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="replace"))
+
+
+def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
+    """Maps `Dog` and `dog ` to `dog`, if that is the commonest of them, and `1.0` to `1`.
+
+    Single letters keep their case, because `a` and `A` are two classes of handwriting.
+    """
+    variants = collections.defaultdict(list)
+    counts = collections.Counter(labels)
+    for label in counts:
+        tidy = _tidy(label)
+        variants[tidy.casefold() if len(tidy) > 1 else tidy].append(label)
+    usual: dict[str, str] = {}
+    for spellings in variants.values():
+        commonest = max(spellings, key=lambda label: (counts[label], label))
+        usual |= dict.fromkeys(spellings, _tidy(commonest) if len(spellings) > 1 else commonest)
+    return usual
+
+
+def whole_number(text: str) -> str:
+    """Undoes the `.0` that a spreadsheet or pandas adds."""
+    return match[1] if (match := re.fullmatch(r"(-?\d+)[.,]0{1,2}", text)) else text
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorts 2 before 10."""
+
+    def key(name: str) -> tuple:
+        parts = re.split(r"([0-9]+)", name)
+        return [int(part) if n % 2 else part for n, part in enumerate(parts)], name
+
+    return sorted(names, key=key)
+
+
+def some(names: Iterable[object], most: int = 6) -> str:
+    """The first few names, and a count of the rest."""
+    texts = list(map(str, names))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if texts[most:] else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def _tidy(label: str) -> str:
+    return whole_number(" ".join(label.split()))

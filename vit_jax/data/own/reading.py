@@ -1,0 +1,124 @@
+"""The one way in: a folder, a table or a data frame becomes a listing."""
+
+from pathlib import Path
+from typing import Any
+
+from vit_jax.config.schema import Config
+from vit_jax.data.own import names
+from vit_jax.data.own.folders import Layout, Part, find_layout
+from vit_jax.data.own.listing import LeftOut, Listing, Refusal, with_usual_spellings
+from vit_jax.data.own.locating import Locator
+from vit_jax.data.own.rows import from_records, read_sheet
+from vit_jax.data.own.table import Table, with_splits_from_folders
+from vit_jax.data.own.table_search import Tables
+from vit_jax.data.own.tree import visible, walk
+
+
+def read_path(path: Path, config: Config) -> Listing:
+    return with_usual_spellings((_read_folder if path.is_dir() else _read_table)(path, config))
+
+
+def read_frame(frame: Any, config: Config) -> Listing:
+    """Reads anything with pandas' `to_dict`. Relative paths start at the current folder."""
+    records = list(enumerate(frame.to_dict("records"), start=1))
+    locator = Locator(Path.cwd(), searches=False)
+    return with_usual_spellings(
+        _alone(Table.of(from_records("DataFrame", records), locator, config))
+    )
+
+
+def _read_table(path: Path, config: Config) -> Listing:
+    locator = Locator(path.parent)
+    listing = _alone(Table.of(read_sheet(path, locator), locator, config))
+    known = {entry.path for entry in listing.entries}
+    beside = [item for folder in {Path(p).parent for p in known} for item in visible(folder)]
+    unlisted = sorted(i.path for i in beside if names.is_image_name(i.name) and i.path not in known)
+    listing.left_out += [LeftOut(image, "the table has no row for it") for image in unlisted]
+    siblings = [
+        other.name for other in sorted(path.parent.glob(f"*{path.suffix}")) if other != path
+    ]
+    if names.split_in(path.stem) and (others := [n for n in siblings if names.split_in(n)]):
+        listing.notes.append(f"To use {names.some(others)} too, give the folder as the dataset.")
+    return listing
+
+
+def _alone(table: Table) -> Listing:
+    listing = table.listing()
+    entries = with_splits_from_folders(listing.entries, table.locator)
+    if entries != listing.entries:
+        listing.notes.append("The splits are those of the folders in which the files lie.")
+    return Listing(entries, listing.notes, listing.left_out)
+
+
+def _read_folder(root: Path, config: Config) -> Listing:
+    layout = find_layout(walk(root), config.leaf_classes)
+    listing, tables = layout.listing(config.leaf_classes), Tables.inside(layout, config)
+    if _tables_give_labels(layout, listing, tables, config):
+        listing = _completed(tables.listing(), listing)
+    else:
+        listing = _completed(listing, tables.listing_of_loose_splits())
+        listing.notes += tables.notes_on_unused(listing)
+    if not listing.entries and not listing.left_out:
+        tables.raise_any_problem()
+        raise _no_labels(layout.parts[0])
+    listing.left_out += list(layout.left_out(listing))
+    return listing
+
+
+def _no_labels(part: Part) -> Refusal:
+    folder = part.folder.path
+    return Refusal(
+        f"{folder} has no class folders with images, and no table of labels. Put each class in a "
+        f"folder of its own, as in {folder / 'cats' / 'a.jpg'}, or add a labels.csv with the "
+        "columns path and label."
+        + (f" If {folder.name} is a class, add --config.leaf_classes." if part.split else "")
+    )
+
+
+def _tables_give_labels(
+    layout: Layout, by_folders: Listing, tables: Tables, config: Config
+) -> bool:
+    if config.path_column or config.label_columns or config.split_column or config.group_column:
+        if not tables.list_images:
+            tables.raise_any_problem()
+            raise Refusal(
+                f"The config names columns, but {layout.root.path} has no table that lists its "
+                "images. Add one, or leave those fields out."
+            )
+        return True
+    if config.leaf_classes and by_folders.entries:
+        return False
+    if not layout.has_classes:
+        return tables.list_images
+    rivals = tables.rivals()
+    for table, listing in rivals:
+        _require_agreement(by_folders, table, listing)
+    return any(table.columns.splits for table, _ in rivals)
+
+
+def _require_agreement(by_folders: Listing, table: Table, by_table: Listing) -> None:
+    """The table may call the classes otherwise, so long as it divides the images alike."""
+    folders = {entry.path: entry.label for entry in by_folders.entries}
+    pairs = {
+        (folders[entry.path].casefold(), "|".join(entry.labels).casefold())
+        for entry in by_table.entries
+        if entry.path in folders and entry.labels
+    }
+    if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+        columns = ",".join(map(table.columns.grid.title, table.columns.labels))
+        raise Refusal(
+            f"The class folders and {table.origin} label the images differently. Choose the table "
+            f"with --config.label_columns={columns}, or the folders with --config.leaf_classes."
+        )
+
+
+def _completed(listing: Listing, other: Listing) -> Listing:
+    """Adds the splits that only the other listing has."""
+    present = {entry.split or "train" for entry in listing.entries}
+    paths = {entry.path for entry in listing.entries}
+    added = [
+        e for e in other.entries if (e.split or "train") not in present and e.path not in paths
+    ]
+    if added:
+        listing.extend(Listing(added, other.notes, other.left_out))
+    return listing

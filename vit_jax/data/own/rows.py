@@ -1,0 +1,151 @@
+"""Reads the cells of a table: CSV in any dialect, columns set apart by spaces, or JSON."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vit_jax.data.own import names
+from vit_jax.data.own.listing import Refusal
+from vit_jax.data.own.locating import Locator
+from vit_jax.system import files
+
+MAX_BYTES = 2**30
+LIST_MARK = "\x1f"  # stands between the items of a cell that held a list
+_SUFFIX = "(?:" + "|".join(map(re.escape, names.IMAGE_SUFFIXES)) + ")"
+_LEADING_PATH = re.compile(rf'^(?!["#])(\S.*?{_SUFFIX})(?= )', re.IGNORECASE | re.MULTILINE)
+_SWALLOWED_ROW = re.compile(rf"[\r\n].*{_SUFFIX}\b", re.IGNORECASE)
+
+
+class NotATable(Refusal):
+    """The file is not a list of images, so a folder that holds it may pass it over."""
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Sheet:
+    origin: str
+    rows: list[Row]  # not the blank ones
+    headings: list[str] | None = None  # None if they may be among the rows
+
+
+def read_sheet(path: Path, locator: Locator) -> Sheet:
+    text = _text(path)
+    if re.match(r'\s*(\{\s*"|\[\s*[{\]])', text):
+        return from_records(str(path), _json_records(text, path))
+    readings = [(text, delimiter) for delimiter in "\t;,| "]
+    start = text[: 2**16]
+    if _LEADING_PATH.search(start):  # set apart by spaces, and the paths may hold spaces too
+        readings.append((_LEADING_PATH.sub(r'"\1"', text), " "))
+    text, delimiter = max(readings, key=lambda reading: _fit(reading[0], reading[1], locator))
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise NotATable(f"{path}: {error}. Check its quotes.") from None
+    for row in rows:
+        if any(map(_SWALLOWED_ROW.search, row.cells)):
+            raise Refusal(f"{path}, line {row.line:,}: a quote is not closed. Add the other one.")
+    return Sheet(str(path), rows)
+
+
+def from_records(origin: str, records: list[tuple[int, Mapping[Any, Any]]]) -> Sheet:
+    """Takes each record with its line number."""
+    flat = [(line, dict(_flattened(record))) for line, record in records]
+    headings = list(dict.fromkeys(key for _, record in flat for key in record))
+    rows = [Row(line, [record.get(key, "") for key in headings]) for line, record in flat]
+    return Sheet(origin, [row for row in rows if any(row.cells)], headings)
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise NotATable(f"{path} is larger than the limit of 1 GiB for a table. Use class folders.")
+    content = path.read_bytes()
+    is_binary = content.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1")) or b"\0" * 4 in content
+    if (
+        is_binary
+        or names.is_image_name(path.name)
+        or "\0" in (text := files.decode_text(content, path))
+    ):
+        raise NotATable(
+            f"{path} is not a text file. Give a folder of photos, after unpacking any archive, or "
+            "save the table as CSV."
+        )
+    return text.rstrip("\x1a")
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Row(line, cells)
+        line = reader.line_num + 1
+
+
+def _fit(text: str, delimiter: str, locator: Locator) -> tuple[int, int]:
+    """In how many of the first rows the delimiter sets apart a file, and a name like a file's."""
+    rows: list[list[str]] = []
+    with contextlib.suppress(csv.Error):
+        rows += (row.cells for row in itertools.islice(_rows(text[: 2**18], delimiter), 200))
+    rows = [cells for cells in rows if len(cells) > 1]
+    return (
+        sum(any(map(locator.exact, cells)) or any(map(locator.knows, cells)) for cells in rows),
+        sum(any(map(names.is_image_name, cells)) for cells in rows),
+    )
+
+
+def _json_records(text: str, path: Path) -> list[tuple[int, Mapping]]:
+    """One object per line, a list of objects, or one object that maps paths to labels."""
+    try:
+        whole = json.loads(text)
+    except (ValueError, RecursionError):
+        lines = enumerate(re.split(r"\r\n?|\n", text), start=1)
+        records = [(n, _json_line(line, n, path)) for n, line in lines if line.strip()]
+    else:
+        if isinstance(whole, dict) and all(map(names.is_image_name, whole)):
+            whole = [{"path": name, "label": label} for name, label in whole.items()]
+        records = list(enumerate(whole if isinstance(whole, list) else [whole], start=1))
+    if not all(isinstance(record, dict) for _, record in records):
+        raise NotATable(f"{path} must hold one JSON object for each image.")
+    return records
+
+
+def _json_line(line: str, number: int, path: Path) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"{path}, line {number:,}, is not JSON ({error}). Correct it.") from None
+
+
+def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in record.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _cell(value)
+
+
+def _cell(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | set):
+        return LIST_MARK.join(map(_cell, value))
+    if value is None or (isinstance(value, float) and value != value):
+        return ""
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value).strip()
