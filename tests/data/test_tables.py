@@ -50,6 +50,7 @@ def _values(root, text, **fields):
         ",file,kind\n0,img/a.png,cat\n1,img/é b.png,chien âgé",
         "original_name,path,label\nimg/é b.png,img/a.png,cat\nimg/a.png,img/é b.png,chien âgé",
         "path,class_id,class_name\nimg/a.png,0,cat\nimg/é b.png,1,chien âgé",
+        "path,cat,chien âgé,notes\nimg/a.png,1E+00,0,blurred\nimg/é b.png,0,1,",
         "path,cat,chien âgé\nimg/a.png,1.0,0.0\nimg/é b.png,,TRUE",
         'id,Label,image\n1,cat,img/a.png\n2,"chien âgé",./img/é b.png\n3,cat,img/a.png',
         '[{"image": {"path": "img/a.png"}, "label": ["cat"]},'
@@ -92,6 +93,7 @@ def test_spellings_of_a_label_are_one_class(tmp_path):
     listing = _read(tmp_path, "1.png,1\n2.png,1.0\n3.png,1.5")
     assert [entry.label for entry in listing.entries] == ["1", "1", "1.5"]
     assert "'1.0' as '1'" in listing.notes[-1]
+    assert _values(tmp_path, "1.png,ox\n2.png,ox\n3.png,\uff4f\uff58.") == ["ox"] * 3
     assert _values(tmp_path, "1.png,a\n2.png,A") == ["a", "A"]
 
 
@@ -158,6 +160,8 @@ def test_several_labels_are_listed_but_not_trained_on(text, tmp_path):
         ("path,label\n1.png,x\n1.png,y", {}, r"one label per image.*\(x, y\)"),
         ("path,label,split\n1.png,x,later", {}, "line 2: the split 'later'"),
         ("path,label,partition\n1.png,x,0\n2.png,x,2", {}, "line 2: the split '0'"),
+        ("path,label,age\n1.png,,3\n2.png,,4", {}, "which column holds the labels"),
+        ("path,a,b,age\n1.png,0,1,3\n2.png,1,0,4", {}, "or the one-hot columns a,b"),
         ("path,split\n1.png,train\n2.png,test", {}, "which column holds the labels"),
         ("1.png, 0, 5\n2.png, 1, 5", {}, r"label_columns from: 2 \(2 values.*, 3 \(1 value"),
         ("path,class,target\n1.png,a,x\n2.png,b,x", {}, "label_columns from: class .*, target"),

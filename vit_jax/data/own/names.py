@@ -1,7 +1,7 @@
 """What the names of files, folders, splits and classes mean."""
 
 import collections
-import os
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -34,6 +34,7 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+@functools.lru_cache(maxsize=256)
 def split_in(name: str) -> str | None:
     """The one split that a name mentions, as `seg_train`, `testset` and `train_station` do."""
     found = {_SPLIT_WORDS[m[1]] for word in words(name) if (m := _SPLIT_WORD.fullmatch(word))}
@@ -62,11 +63,12 @@ def is_container(name: str) -> bool:
 
 def class_name(text: str) -> str:
     """One spelling for an accented name, which macOS stores decomposed and others composed."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="replace"))
+    stored = re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", text).encode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", stored.decode(errors="replace"))
 
 
 def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
-    """Maps `Dog` and `dog ` to `dog`, if that is the commonest of them, and `1.0` to `1`.
+    """Maps `Dog`, `dog.` and `dog ` to `dog`, if that is the commonest of them, and `1.0` to `1`.
 
     Single letters keep their case, because `a` and `A` are two classes of handwriting.
     """
@@ -74,7 +76,8 @@ def usual_spellings(labels: Iterable[str]) -> dict[str, str]:
     counts = collections.Counter(labels)
     for label in counts:
         tidy = _tidy(label)
-        variants[tidy.casefold() if len(tidy) > 1 else tidy].append(label)
+        key = unicodedata.normalize("NFKC", tidy).casefold().removesuffix(".")
+        variants[key if len(tidy) > 1 else tidy].append(label)
     usual: dict[str, str] = {}
     for spellings in variants.values():
         commonest = max(spellings, key=lambda label: (counts[label], label))

@@ -45,7 +45,7 @@ class Sheet:
 
 def read_sheet(path: Path, locator: Locator) -> Sheet:
     text = _text(path)
-    if re.match(r'\s*(\{\s*"|\[\s*[{\]])', text):
+    if path.suffix.lower() in (".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*[{\]])', text):
         return from_records(str(path), _json_records(text, path))
     readings = [(text, delimiter) for delimiter in "\t;,| "]
     start = text[: 2**16]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from vit_jax.config.schema import Config
 from vit_jax.data.own import names
-from vit_jax.data.own.columns import Columns, find_columns
+from vit_jax.data.own.column_choice import find_columns
+from vit_jax.data.own.columns import Columns
 from vit_jax.data.own.grid import Grid, find_grid
 from vit_jax.data.own.listing import Entry, LeftOut, Listing, Refusal
 from vit_jax.data.own.locating import Locator

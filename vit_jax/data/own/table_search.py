@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vit_jax.config.schema import Config
 from vit_jax.data.own import names
-from vit_jax.data.own.columns import UnclearLabels
+from vit_jax.data.own.column_choice import UnclearLabels
 from vit_jax.data.own.folders import Layout
 from vit_jax.data.own.grid import NoSuchColumn
 from vit_jax.data.own.listing import Listing, Refusal

@@ -26,6 +26,7 @@ _COLOUR_TOLERANCE = 4.0
 _SHARE_OF_CONTRAST = 0.2  # so that faint pictures are not all alike
 _LEAST_CONTRAST = 1.0
 _NEIGHBOURS = 8
+_SLACK = 2  # in a crowd of look-alikes, finding the very nearest would take quadratic time
 _PAIR = np.dtype([("first", "<i4"), ("second", "<i4")])
 
 
@@ -79,7 +80,10 @@ def _search(signatures: np.ndarray, sides: np.ndarray) -> np.ndarray:
     for start in range(0, len(telling), 2048):
         some = by_tolerance[start : start + 2048]
         distances, near = tree.query(
-            signatures[some][:, _LOWEST], _NEIGHBOURS, distance_upper_bound=tolerance[some].max()
+            signatures[some][:, _LOWEST],
+            _NEIGHBOURS,
+            eps=_SLACK,
+            distance_upper_bound=(1 + _SLACK) * tolerance[some].max(),
         )
         rows, columns = np.nonzero(np.isfinite(distances))
         pairs.append(_confirmed(some[rows], telling[near[rows, columns]], signatures, tolerance))

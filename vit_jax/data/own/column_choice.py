@@ -1,0 +1,137 @@
+"""Decides which of a table's columns give the labels, the split and the group."""
+
+import re
+from collections.abc import Set
+
+from vit_jax.config.schema import Config
+from vit_jax.data.own import names
+from vit_jax.data.own.columns import Columns, is_binary, marked_split, other_columns, truth
+from vit_jax.data.own.grid import LABEL_HEADING, Grid
+from vit_jax.data.own.listing import Refusal
+
+_SPLIT_HEADING = re.compile(r"(data|dataset)?(split|set|subset|partition|usage|phase)(name|type)?")
+_ROW_NUMBER = re.compile(r"(unnamed\d+|index|idx|id|row|no|nr)?")
+_REMARK = re.compile(r"notes?|comments?|remarks?|url|licen[cs]e|date|width|height")
+
+
+class UnclearLabels(Refusal):
+    """The table lists images, but no column is known to hold their labels."""
+
+
+def find_columns(grid: Grid, path: int, config: Config, classes: Set[str]) -> Columns:
+    """`classes` has the names of any class folders, which give a column of labels away."""
+    group = grid.find(config.group_column, "group_column") if config.group_column else None
+    labels = [grid.find(name, "label_columns") for name in config.label_columns or ()]
+    taken = [path, *labels, *([] if group is None else [group])]
+    if config.split_column:
+        splits = [grid.find(config.split_column, "split_column")]
+    else:
+        splits = _split_columns(grid, other_columns(grid, taken))
+    if clash := {path, *splits} & set(labels):
+        raise Refusal(
+            f"config.label_columns: column {grid.title(clash.pop())} of {grid.origin} holds the "
+            "files or the splits. Choose another."
+        )
+    labels = list(dict.fromkeys(labels)) or _label_columns(
+        grid, other_columns(grid, taken + splits), classes
+    )
+    if len(labels) > 1 and not all(is_binary(grid, n) for n in labels):
+        raise Refusal(
+            f"config.label_columns: several columns of {grid.origin} work together only if each "
+            "holds just 0 and 1. Choose one column."
+        )
+    _require_classes(grid, labels[0])
+    return Columns(grid, path, labels, splits, group, bool(config.label_columns))
+
+
+def _split_columns(grid: Grid, free: list[int]) -> list[int]:
+    free = [n for n in free if not LABEL_HEADING.fullmatch(grid.key(n))]
+    found = [n for n in free if grid.key(n) == "split"] or [
+        n for n in free if _holds_splits(grid, n)
+    ]
+    if len(found) > 1:
+        raise Refusal(
+            f"{grid.origin} has several columns that could give the split: "
+            f"{names.some(map(grid.title, found))}. Choose one with --config.split_column."
+        )
+    marked = [n for n in free if marked_split(grid, n)]
+    classes = [n for n in free if n not in marked and is_binary(grid, n)]
+    if classes and _is_one_hot(grid, classes + marked):
+        return found  # `train` is a class here, beside `bus` and `car`
+    return found or marked
+
+
+def _holds_splits(grid: Grid, column: int) -> bool:
+    values = set(grid.values(column))
+    if _SPLIT_HEADING.fullmatch(grid.key(column)):
+        is_coded = grid.key(column) == "partition" or values <= set("0123")
+        return is_coded or any(map(names.split_in, values))
+    return len(values) <= 6 and all(map(names.plain_split, values)) and len(values) > 1
+
+
+def _label_columns(grid: Grid, free: list[int], classes: Set[str]) -> list[int]:
+    if len(known := [n for n in free if set(grid.values(n)) <= classes]) == 1:
+        return known
+    headed = [n for n in free if LABEL_HEADING.fullmatch(grid.key(n))]
+    if len(headed) > 1 and _are_synonyms(grid, headed):
+        return [min(headed, key=lambda n: grid.rows[0].cell(n).isdecimal())]  # names over numbers
+    exact = [n for n in headed if grid.key(n) == "label"] or headed
+    if len(exact) == 1 and not (len(free) > 2 and _is_one_hot(grid, free)):
+        return exact
+    is_emptied = not headed and any(LABEL_HEADING.fullmatch(grid.key(n)) for n in _empty(grid))
+    remarks = [n for n in free if _REMARK.fullmatch(grid.key(n)) and not is_binary(grid, n)]
+    likely = [] if is_emptied else [n for n in free if n not in remarks]
+    likely = [n for n in likely if not _numbers_rows(grid, n)] or likely
+    if len(likely) == 1 or (grid.headings and likely and all(is_binary(grid, n) for n in likely)):
+        return likely
+    raise UnclearLabels(
+        f"{grid.origin}: cannot tell which column holds the labels. {_advice(grid, free)}."
+    )
+
+
+def _advice(grid: Grid, free: list[int]) -> str:
+    if not free:
+        return "Add one, headed label"
+    choices = names.some((_with_examples(grid, n) for n in free), 12)
+    binary = [n for n in free if is_binary(grid, n)]
+    if len(binary) > 1 and _is_one_hot(grid, binary):
+        choices += f"; or the one-hot columns {','.join(map(grid.title, binary))}"
+    return f"Choose with --config.label_columns from: {choices}"
+
+
+def _empty(grid: Grid) -> set[int]:
+    return set(range(grid.width)).difference(other_columns(grid, []))
+
+
+def _require_classes(grid: Grid, column: int) -> None:
+    values = set(map(names.whole_number, grid.values(column)))
+    fractions = [value for value in values if re.fullmatch(r"-?\d*[.,]\d+", value)]
+    if len(fractions) > max(10, len(grid.rows) / 2):
+        raise UnclearLabels(
+            f"{grid.origin}: column {grid.title(column)} holds measurements such as "
+            f"{min(fractions)}, not classes. Choose another with --config.label_columns."
+        )
+
+
+def _with_examples(grid: Grid, column: int) -> str:
+    values = list(dict.fromkeys(grid.values(column)))
+    return (
+        f"{grid.title(column)} ({names.counted(len(values), 'value')}, such as {values[0][:20]!r})"
+    )
+
+
+def _numbers_rows(grid: Grid, column: int) -> bool:
+    values = grid.values(column)
+    is_serial = len(set(values)) == len(values) and all(map(str.isdecimal, values))
+    return is_serial and bool(grid.headings and _ROW_NUMBER.fullmatch(grid.key(column)))
+
+
+def _are_synonyms(grid: Grid, columns: list[int]) -> bool:
+    combinations = set(zip(*map(grid.values, columns), strict=True))
+    return all(len(set(grid.values(n))) == len(combinations) for n in columns)
+
+
+def _is_one_hot(grid: Grid, columns: list[int]) -> bool:
+    if not all(is_binary(grid, n) for n in columns):
+        return False
+    return all(sum(bool(truth(row.cell(n))) for n in columns) == 1 for row in grid.rows)
