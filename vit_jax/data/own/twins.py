@@ -19,11 +19,11 @@ _LOWEST = [8 * row + column for row in range(4) for column in range(4)]
 _COSINES = fft.dct(np.eye(_SIDE), axis=0, norm="ortho")[:8] / _SIDE**0.5
 
 # Distances between signatures are root mean square differences, in levels from 0 to 255.
-_TOLERANCE = 1.5
-_TOLERANCE_TIMES_SIDE = 48  # small pictures change more
-_MOST_TOLERANCE = 4.5
-_COLOUR_TOLERANCE = 4.0
-_SHARE_OF_CONTRAST = 0.2  # so that faint pictures are not all alike
+_TOLERANCE = 2.0
+_TOLERANCE_TIMES_SIDE = 64  # small pictures change more
+_MOST_TOLERANCE = 7.0
+_COLOUR_TOLERANCE = 6.0
+_SHARE_OF_CONTRAST = 0.25  # so that faint pictures are not all alike
 _LEAST_CONTRAST = 1.0
 _NEIGHBOURS = 8
 _SLACK = 2  # in a crowd of look-alikes, finding the very nearest would take quadratic time
