@@ -12,6 +12,7 @@ FOLDERS = {
         "training_data/train/a/1.jpg": "a train",
         "training_data/test/a/2.jpg": "a test",
     },
+    "a wrapper named like a test split": {"test_data/a/1.jpg": "a", "test_data/b/1.jpg": "b"},
     "splits with more words": {
         "Train_data/a/1.jpg": "a train",
         "ValidationSet/a/1.jpg": "a validation",
@@ -110,6 +111,14 @@ WITH_TABLES = {
     "class folders with a table of splits": (
         {"a/1.jpg": "a train", "a/2.jpg": "a test", "b/1.jpg": "b train"},
         {"all.csv": "path,label,split\na/1.jpg,a,train\na/2.jpg,a,test\nb/1.jpg,b,train"},
+    ),
+    "class folders with a list for each split": (
+        {"a/1.jpg": "0 train", "a/2.jpg": "0 train", "b/1.jpg": "1 train", "b/2.jpg": "1 test"},
+        {"train.txt": "a/1.jpg 0\na/2.jpg 0\nb/1.jpg 1", "test.txt": "b/2.jpg 1"},
+    ),
+    "loose images with a table, beside other folders": (
+        {"1.jpg": "a", "2.jpg": "b", "old/1.jpg": None, "plots/loss.png": None},
+        {"labels.csv": "path,label\n1.jpg,a\n2.jpg,b"},
     ),
     "class folders with a table of credits": (
         {"a/1.jpg": "a", "b/1.jpg": "b"},

@@ -26,7 +26,7 @@ def find_columns(grid: Grid, path: int, config: Config, classes: Set[str]) -> Co
     if config.split_column:
         splits = [grid.find(config.split_column, "split_column")]
     else:
-        splits = _split_columns(grid, other_columns(grid, taken))
+        splits = _split_columns(grid, other_columns(grid, taken), bool(labels))
     if clash := {path, *splits} & set(labels):
         raise Refusal(
             f"config.label_columns: column {grid.title(clash.pop())} of {grid.origin} holds the "
@@ -44,7 +44,7 @@ def find_columns(grid: Grid, path: int, config: Config, classes: Set[str]) -> Co
     return Columns(grid, path, labels, splits, group, bool(config.label_columns))
 
 
-def _split_columns(grid: Grid, free: list[int]) -> list[int]:
+def _split_columns(grid: Grid, free: list[int], is_labelled: bool) -> list[int]:
     free = [n for n in free if not LABEL_HEADING.fullmatch(grid.key(n))]
     found = [n for n in free if grid.key(n) == "split"] or [
         n for n in free if _holds_splits(grid, n)
@@ -56,8 +56,9 @@ def _split_columns(grid: Grid, free: list[int]) -> list[int]:
         )
     marked = [n for n in free if marked_split(grid, n)]
     classes = [n for n in free if n not in marked and is_binary(grid, n)]
-    if classes and _is_one_hot(grid, classes + marked):
-        return found  # `train` is a class here, beside `bus` and `car`
+    is_labelled |= any(LABEL_HEADING.fullmatch(grid.key(n)) for n in range(grid.width))
+    if classes and not is_labelled:  # a bare `train` may be a class here, beside `bus` and `car`
+        marked = [n for n in marked if not names.plain_split(grid.key(n))]
     return found or marked
 
 

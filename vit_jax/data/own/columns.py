@@ -31,6 +31,12 @@ class Columns:
     def has_label_heading(self) -> bool:
         return len(self.labels) > 1 or bool(LABEL_HEADING.fullmatch(self.grid.key(self.labels[0])))
 
+    @property
+    def holds_classes(self) -> bool:
+        """As opposed to captions, for example."""
+        values = self.grid.values(self.labels[0])
+        return self.has_label_heading or 1 < len(set(values)) <= len(values) / 2
+
     def labels_of(self, row: Row) -> tuple[str, ...]:
         if len(self.labels) > 1:
             return tuple(self.grid.title(n) for n in self.labels if truth(row.cell(n)))

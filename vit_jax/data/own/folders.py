@@ -147,7 +147,8 @@ def _wraps(folder: Folder) -> bool:
 def _is_lone_split(folder: Folder) -> bool:
     """As opposed to a wrapper named `training_data`."""
     inner = [names.split_in(branch.name) for branch in folder.branches]
-    return bool(names.plain_split(folder.name)) and len(inner) > 1 and not all(inner)
+    is_split = names.split_in(folder.name) and len(names.words(folder.name)) == 1
+    return bool(is_split) and len(inner) > 1 and not all(inner)
 
 
 def _part(folder: Folder, split: str | None, known: set[str]) -> Part:

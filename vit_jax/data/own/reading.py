@@ -1,5 +1,6 @@
 """The one way in: a folder, a table or a data frame becomes a listing."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,7 @@ def read_frame(frame: Any, config: Config) -> Listing:
 
 
 def _read_table(path: Path, config: Config) -> Listing:
-    locator = Locator(path.parent)
-    listing = _alone(Table.of(read_sheet(path, locator), locator, config))
+    listing = _rows_of(path, config)
     known = {entry.path for entry in listing.entries}
     beside = [item for folder in {Path(p).parent for p in known} for item in visible(folder)]
     unlisted = sorted(i.path for i in beside if names.is_image_name(i.name) and i.path not in known)
@@ -40,6 +40,19 @@ def _read_table(path: Path, config: Config) -> Listing:
     if names.split_in(path.stem) and (others := [n for n in siblings if names.split_in(n)]):
         listing.notes.append(f"To use {names.some(others)} too, give the folder as the dataset.")
     return listing
+
+
+def _rows_of(path: Path, config: Config) -> Listing:
+    """Searches the table's folder, which may be a whole home, only if its paths fail as written."""
+
+    def read(locator: Locator) -> Listing:
+        return _alone(Table.of(read_sheet(path, locator), locator, config))
+
+    with contextlib.suppress(Refusal):
+        listing = read(Locator(path.parent, searches=False))
+        if len(listing.entries) > len(listing.left_out):
+            return listing
+    return read(Locator(path.parent))
 
 
 def _alone(table: Table) -> Listing:
@@ -93,7 +106,11 @@ def _tables_give_labels(
     rivals = tables.rivals()
     for table, listing in rivals:
         _require_agreement(by_folders, table, listing)
-    return any(table.columns.splits for table, _ in rivals)
+    entries = [entry for _, listing in rivals for entry in listing.entries]
+    if any(entry.split for entry in by_folders.entries):
+        return any(table.columns.splits for table, _ in rivals)
+    is_elsewhere = {e.path for e in by_folders.entries}.isdisjoint(e.path for e in entries)
+    return bool(entries) and (is_elsewhere or len({entry.split for entry in entries}) > 1)
 
 
 def _require_agreement(by_folders: Listing, table: Table, by_table: Listing) -> None:

@@ -78,10 +78,10 @@ class Tables:
         return listing
 
     def rivals(self) -> list[tuple[Table, Listing]]:
-        """The tables that plainly hold labels or splits for the images in class folders."""
+        """The tables that hold classes or splits, and so compete with class folders."""
         found = []
         for path, table in self.usable.items():
-            if table.columns.has_label_heading or table.columns.splits:
+            if table.columns.holds_classes or table.columns.splits or names.split_in(path.stem):
                 with contextlib.suppress(Refusal):
                     found.append((table, self._listing_of(path)))
         return found
