@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from benchmarks import workers
@@ -14,8 +13,9 @@ BATCH, SIDE, SMALLEST = 32, 224, 0.08
 
 def ours(folder: str) -> Iterator[Any]:
     from vit_jax.data.loader import ImageLoader, Order
-    from vit_jax.system import parallel
+    from vit_jax.system import parallel, runtime
 
+    runtime.configure()
     source, preprocessing = _our_parts(folder)
     loader = ImageLoader(source, preprocessing, parallel.make_mesh())
     return loader.shuffled(Order(len(source), BATCH, 0), 0, SMALLEST)
@@ -24,11 +24,12 @@ def ours(folder: str) -> Iterator[Any]:
 def grain(folder: str) -> Iterator[Any]:
     """Our decoding in grain's worker processes, instead of in threads."""
     import grain
+    import numpy as np
 
     from vit_jax.data.preprocessing import RandomCrop
 
     source, preprocessing = _our_parts(folder)
-    paths = grain.MapDataset.source([photo.entry.path for photo in source.photos]).seed(0)
+    paths = grain.MapDataset.source(source.read(np.arange(len(source)))[0]).seed(0)
     images = (
         paths.shuffle()
         .repeat()
@@ -53,10 +54,10 @@ def pytorch(folder: str) -> Iterator[Any]:
 
 
 def _our_parts(folder: str) -> tuple[Any, Any]:
-    from vit_jax.data.own.photos import Collection
+    from vit_jax.data.catalog import open_dataset
     from vit_jax.data.preprocessing import Preprocessing
 
-    source = Collection.scan(Path(folder)).dataset().split("train")
+    source = open_dataset(folder).split("train")
     return source, Preprocessing(SIDE, SIDE, (0.5,) * 3, (0.5,) * 3)
 
 

@@ -200,6 +200,7 @@ class _AlwaysRandom(nn.Module):
         ("data", (IMAGES, LABELS - 1), "from -1 to 1"),
         ("data", {"trian": DATA["train"]}, "Did you mean train"),
         ("data", {"test": DATA["test"]}, "has no train split"),
+        ("data", (IMAGES, 0 * LABELS), "only one class"),
         ("data", IMAGES, "must be a pair"),
         ("data", "photos", "Set config.dataset"),
         ("optimizer", optax.lion, "such as optax.lion"),

@@ -9,11 +9,14 @@ import sqlite3
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 from scipy import stats
 
 import vit_jax
 from tests.helpers import ROOT, assert_identical, rows, write_photo
+from vit_jax.data import catalog
 from vit_jax.inference import images
 from vit_jax.inference.images import ImageRunner
 from vit_jax.storage.formats import by_path
@@ -145,6 +148,52 @@ def test_other_data_is_scored_by_name(photos, probed, cli, tmp_path):
     status, _, error = cli("evaluate", probed, f"--dataset={tmp_path}")
     assert (status, error.split()[-1]) == (1, "zebra")
     assert "Name one with --dataset" in cli("evaluate", BACKBONE.with_name("vit"))[2]
+
+
+def test_a_dataframe_trains_and_its_columns_are_not_asked_of_a_folder(photos, tmp_path, cli):
+    paths = sorted(photos.rglob("*.jpg"))
+    frame = pd.DataFrame({"file": paths, "kind": [p.parent.name for p in paths], "shelf": 7})
+    frame["set"] = [p.parent.parent.name for p in paths]
+    config = _config(photos)
+    config.update(label_columns="kind", report=False)
+    result = vit_jax.train(config, tmp_path / "run", data=frame)
+    assert (result["test_accuracy"], result["test_examples"]) == (12 / 13, 13)
+    assert vit_jax.evaluate(tmp_path / "run", photos / "test")["accuracy"] == 12 / 13
+
+    frame.rename(columns={"kind": "a", "shelf": "b"}).to_csv(tmp_path / "t.csv", index=False)
+    command = "evaluate", tmp_path / "run", f"--dataset={tmp_path}/t.csv"
+    assert "--config.label_columns" in cli(*command)[2]
+    assert "92.31% on 13" in cli(*command, "--config.label_columns=2")[1]
+
+
+def test_twelve_bit_scans_keep_their_range_from_training_to_predict(tmp_path):
+    random = np.random.default_rng(0)
+    for n in range(40):
+        name, low = [("dim", 200), ("bright", 2000)][n % 2]
+        (tmp_path / "scans" / name).mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(low, 2 * low, (6, 6)).astype(np.uint16).repeat(6, 0).repeat(6, 1)
+        Image.fromarray(pixels).save(tmp_path / "scans" / name / f"{n}.png")
+    config = _config(tmp_path / "scans")
+    config.report = False
+    assert vit_jax.train(config, tmp_path / "run")["test_accuracy"] == 1
+    pixels = vit_jax.load(tmp_path / "run").inspect(tmp_path / "scans" / "bright" / "1.png")[
+        "pixels"
+    ]
+    assert pixels.mean() == pytest.approx(255 * (3000 - 200) / 3800, abs=20)
+
+
+def test_a_run_of_the_first_release_keeps_its_split(photos, probed, tmp_path, monkeypatch):
+    copy, asked = shutil.copytree(probed, tmp_path / "copy"), []
+    record = json.loads((copy / "run.json").read_text())
+    (copy / "run.json").write_text(json.dumps({"format_version": 1, "data": record["data"]}))
+    real = catalog.open_dataset
+    monkeypatch.setattr(
+        catalog, "open_dataset", lambda *a, legacy: asked.append(legacy) or real(*a)
+    )
+    for run in (copy, probed):
+        vit_jax.train(_config(photos), run)
+        vit_jax.evaluate(run)
+    assert asked == [True, True, False, False]
 
 
 def test_top_5():

@@ -1,16 +1,20 @@
 """`vit_jax.evaluate`."""
 
+import contextlib
+import dataclasses
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from vit_jax.api.classifier import as_model
 from vit_jax.api.data import open_given
 from vit_jax.api.models import Model
 from vit_jax.api.own_code import GIVEN_DATA
-from vit_jax.config.schema import Config
+from vit_jax.config.schema import READING_FIELDS
 from vit_jax.data import catalog
 from vit_jax.data.source import Dataset, Source
+from vit_jax.models.card import ImageCard
 from vit_jax.storage.run import Run
 from vit_jax.system import runtime
 from vit_jax.system.errors import UserError
@@ -38,23 +42,18 @@ def evaluate(
     return score(as_model(source, model), dataset, split)
 
 
-def score(model: Model, dataset: Any, split: str | None, reading: Config | None = None) -> dict:
-    """`reading` is the config to read another dataset with, if not the model's own."""
+def score(model: Model, dataset: Any, split: str | None, reading: Mapping[str, Any] = {}) -> dict:
+    """`reading` holds fields of the config that say how to read `dataset`."""
     config = model.task.config
     name = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
-    if model.run and (dataset is None or (name and catalog.located(name) == config.dataset)):
+    is_own = dataset is None or (name and catalog.located(name) == config.dataset)
+    if model.run and is_own and not reading:
         data, source = _own_data(model, model.run, split)
     elif dataset is None or name == "":
-        raise UserError(
-            f"{model.name} is not a run, so it has no test set. Name one with --dataset."
-        )
+        what = "--config flags are for other data" if model.run else f"{model.name} is not a run"
+        raise UserError(f"{what}, so there is no test set. Name one with --dataset.")
     else:
-        reading = reading or config
-        data = (
-            model.task.open_dataset(name, reading)
-            if name
-            else open_given(dataset, reading, "dataset")
-        )
+        data = _other_data(model, name or dataset, reading)
         source = data.split(split or _split_to_score(data, name or "the data"))
     if not len(source):
         raise UserError(f"The split {split} holds no examples. Choose another --split.")
@@ -79,6 +78,25 @@ def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Sourc
     if changes := run.changes_in({name: splits.fingerprints()[name]}):
         log.warning(f"The dataset has changed since training: {changes}.")
     return data, getattr(splits, name)
+
+
+def _other_data(model: Model, dataset: Any, reading: Mapping[str, Any]) -> Dataset:
+    """It is read as the run's data was; or, if it lacks those columns, as it comes."""
+    card = model.task.runner.card
+    levels = card.preprocessing.intensity_range if isinstance(card, ImageCard) else None
+    config = dataclasses.replace(model.task.config, intensity_range=levels)
+
+    def opened(fields: Mapping[str, Any]) -> Dataset:
+        wanted = dataclasses.replace(config, **fields)
+        if isinstance(dataset, str):
+            return model.task.open_dataset(dataset, wanted)
+        return open_given(dataset, wanted, "dataset")
+
+    columns = {name: None for name in READING_FIELDS if "column" in name and getattr(config, name)}
+    if columns and not reading:
+        with contextlib.suppress(UserError):
+            return opened({})
+    return opened({**columns, **reading})
 
 
 def _split_to_score(data: Dataset, name: str) -> str:

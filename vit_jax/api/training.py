@@ -132,6 +132,8 @@ def set_up(config: Config, mesh: Any, run: Run | None = None, data: Any = None) 
         dataset = open_given(data, config, "data")
         if "train" not in dataset.split_names:
             raise UserError("data has no train split. Give data={'train': (images, labels), ...}.")
+        if len(dataset.class_names) < 2:
+            raise UserError("data has only one class, so any model would score 100%. Add another.")
     elif config.dataset == GIVEN_DATA:
         raise UserError("This config is of a run whose data came from Python. Pass it as data=.")
     else:

@@ -1,14 +1,23 @@
 """`vit-jax evaluate`."""
 
 import json
+from collections.abc import Mapping
 
 from vit_jax.api.evaluation import score
 from vit_jax.api.models import Model
+from vit_jax.config.loading import freeze
+from vit_jax.config.schema import READING_FIELDS
 from vit_jax.system import runtime
+from vit_jax.system.errors import UserError, suggestion
 
 
-def command(model: str, dataset: str | None, split: str | None, as_json: bool) -> None:
+def command(
+    model: str, dataset: str | None, split: str | None, as_json: bool, overrides: Mapping[str, str]
+) -> None:
+    for name in overrides.keys() - READING_FIELDS:
+        raise UserError(f"evaluate takes no --config.{name}. {suggestion(name, READING_FIELDS)}")
+    parsed = freeze({}, overrides)
     runtime.configure()
     opened = Model.open(model)
-    scores = score(opened, dataset, split)
+    scores = score(opened, dataset, split, {name: getattr(parsed, name) for name in overrides})
     print(json.dumps(scores) if as_json else opened.task.describe(scores))

@@ -32,12 +32,13 @@ def training(add: Add) -> None:
     study = _with_config(add("study", "train several variants and seeds, and compare them"))
     study.add_argument("--workdir", help="where the runs are kept (default: a folder under runs/)")
 
-    check_data = add("check-data", "count photos by class and split, and find faulty ones")
-    check_data.add_argument("path", help="a folder of photos, or a CSV file of paths and labels")
+    check_data = _reading(add("check-data", "count photos by class and split, and find faults"))
+    check_data.add_argument("path", help="a folder of photos, or a table of paths and labels")
+    check_data.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
 
 def using(add: Add) -> None:
-    evaluate = add("evaluate", "score a model: accuracy by class, or BLEU and perplexity")
+    evaluate = _reading(add("evaluate", "score a model: accuracy by class, or BLEU and perplexity"))
     evaluate.add_argument("model", help=_MODEL)
     evaluate.add_argument("--dataset", help="a name, a folder or a table (default: the run's)")
     evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
@@ -84,7 +85,17 @@ def looking(add: Add) -> None:
 
 def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("--config", required=True, help="FILE.py or FILE.py:PRESET")
+    parser.set_defaults(overrides={})
     parser.epilog = "Set any field with --config.FIELD=VALUE, as in --config.model.depth=4."
+    return parser
+
+
+def _reading(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.set_defaults(overrides={})
+    parser.epilog = (
+        "Say how to read the data as for training: --config.path_column, --config.label_columns, "
+        "--config.split_column, --config.group_column and --config.leaf_classes."
+    )
     return parser
 
 

@@ -96,7 +96,7 @@ def _parse(argv: list[str]) -> tuple[str, dict]:
         overrides[field] = value
 
     options = vars(parser.parse_args(rest))
-    if "config" in options:
+    if "overrides" in options:
         options["overrides"] = overrides
     elif overrides:
         parser.error(f"{options['command']} takes no --config.FIELD flags")

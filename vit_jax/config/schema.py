@@ -130,6 +130,9 @@ FREE_FIELDS = frozenset(
     | {"checkpoint_every", "eval_every", "progress_every"}
 )
 
+# These say how a folder or a table is read.
+READING_FIELDS = ("path_column", "label_columns", "split_column", "group_column", "leaf_classes")
+
 # Left out of a config's digest while at their defaults, so that older runs keep their workdirs.
 LATER_FIELDS: dict[str, object] = {
     **dict.fromkeys(("path_column", "label_columns", "split_column", "group_column")),

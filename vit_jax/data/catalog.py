@@ -43,7 +43,7 @@ def open_dataset(name: str, config: Config | None = None, *, legacy: bool = Fals
     config = config or Config()
     if name.startswith("tfds:"):
         dataset = open_tfds(name.removeprefix("tfds:"))
-        return dataclasses.replace(dataset, intensity_range=_given_range(config))
+        return dataclasses.replace(dataset, intensity_range=config.intensity_range)
     if name in BUILT_IN:
         return BUILT_IN[name].open()
     if not name:
@@ -69,7 +69,7 @@ def collect(path: Path, config: Config) -> Collection:
 def intensity_range(collection: Collection, config: Config) -> Range | None:
     """The config's, or else that of the images that are not held out for testing."""
     if collection.is_legacy or config.intensity_range or not collection.records["is_deep"].any():
-        return _given_range(config)
+        return config.intensity_range
     is_training = [entry.split in (None, "train") for entry in collection.entries]
     source = PhotoSource(collection, np.flatnonzero(is_training))
     if all(is_training):
@@ -100,14 +100,6 @@ def _announced(collection: Collection, config: Config) -> Dataset:
     for finding in findings(collection, levels):
         log.warning(finding.text(most=20 if finding.kind == "unreadable" else 5))
     return dataclasses.replace(collection.dataset(), intensity_range=levels)
-
-
-def _given_range(config: Config) -> Range | None:
-    if config.intensity_range and config.intensity_range[0] >= config.intensity_range[1]:
-        raise UserError(
-            "config.intensity_range must be LOW,HIGH with LOW below HIGH, as in 0,4095."
-        )
-    return config.intensity_range
 
 
 def located(name: str) -> str:

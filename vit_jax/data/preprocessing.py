@@ -5,20 +5,19 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 from PIL import Image
 
-from vit_jax.config.parsing import FieldError, Positive, Rule
+from vit_jax.config.parsing import FieldError, Positive, Side
 from vit_jax.data.decoding import decode
 from vit_jax.data.source import Dataset, Picture, Pictures, Source
 from vit_jax.system import runtime
 from vit_jax.system.errors import UserError
 
-Side = Annotated[int, Rule(lambda x: 0 < x <= 4096, "from 1 to 4096")]
 Box = tuple[float, float, float, float]
 
 

@@ -1,4 +1,4 @@
-"""Mends, in memory, files that Pillow refuses although they hold every pixel."""
+"""Repairs, in memory, files that Pillow refuses although they hold every pixel."""
 
 import io
 import struct

@@ -108,7 +108,7 @@ def _quieten_libraries() -> None:
 
     for name in ("absl", "asyncio"):  # asyncio reports the writes that fail after the first
         logging.getLogger(name).addFilter(is_from_elsewhere)
-    # Pillow warns from 89 megapixels on; `decoding.MAX_PIXELS` takes the place of that warning.
+    # Pillow warns from 89 megapixels on; `formats.MAX_PIXELS` takes the place of that warning.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 

@@ -40,9 +40,6 @@ def progress_bar(title: str, total: int, unit: str, at_once: bool = False, **opt
     )
 
 
-counter = progress_bar
-
-
 class _ProgressLines(tqdm):
     """Prints whole lines. tqdm's own carriage returns go to a buffer."""
 

@@ -43,14 +43,14 @@ class ImageTask(Task):
 
     @staticmethod
     def open_dataset(name: str, config: Config, legacy: bool = False) -> Dataset:
-        return catalog.open_dataset(name)
+        return catalog.open_dataset(name, config, legacy=legacy)
 
     @classmethod
     def set_up(
         cls, config: Config, dataset: Dataset, splits: Splits, mesh: Mesh, stored: Card | None
     ) -> Setup:
         if config.pretrained:
-            card, variables = _pretrained(config, dataset)
+            card, variables = _pretrained(config, dataset, cls.name)
             _require_sensible_sizes(config, card.preprocessing)
             initialize = functools.partial(parallel.place, variables)
         else:
@@ -58,12 +58,9 @@ class ImageTask(Task):
             preprocessing = choose_preprocessing(dataset, config.image_size)
             _require_sensible_sizes(config, preprocessing)
             pixels = sample_pixels(splits.train, preprocessing)
-            card = ImageCard(
-                config.model, dataset.class_names, with_statistics(preprocessing, pixels)
-            )
+            preprocessing = getattr(stored, "preprocessing", with_statistics(preprocessing, pixels))
+            card = ImageCard(config.model, dataset.class_names, preprocessing, cls.name)
             initialize = functools.partial(_from_scratch, card, pixels, config.seed)
-        if card.task != cls.name:
-            card = dataclasses.replace(card, task=cls.name)
         feed = ImageFeed(config, card, ImageLoader(splits.train, card.preprocessing, mesh))
         return Setup(card, splits, feed, initialize)
 
@@ -130,13 +127,15 @@ def _from_scratch(card: ImageCard, pixels: np.ndarray, seed: int, shardings: Tre
     return initialize(seed, given)
 
 
-def _pretrained(config: Config, dataset: Dataset) -> tuple[ImageCard, Tree]:
+def _pretrained(config: Config, dataset: Dataset, task: str) -> tuple[ImageCard, Tree]:
     """The pretrained model, fitted to the data."""
     imported = open_model(config.pretrained or "")
     card, variables = imported.fitted(config.image_size, dataset.class_names)
     shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
     model = dataclasses.replace(card.model, **{n: getattr(config.model, n) for n in shared})  # type: ignore[type-var]
-    return dataclasses.replace(card, model=model), variables
+    levels = dataset.intensity_range or card.preprocessing.intensity_range
+    preprocessing = dataclasses.replace(card.preprocessing, intensity_range=levels)
+    return dataclasses.replace(card, model=model, preprocessing=preprocessing, task=task), variables
 
 
 def _require_sensible_sizes(config: Config, preprocessing: Preprocessing) -> None:

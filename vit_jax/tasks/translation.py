@@ -38,7 +38,7 @@ class Translation(Task):
     @staticmethod
     def open_dataset(name: str, config: Config, legacy: bool = False) -> Dataset:
         assert isinstance(config.model, TranslatorConfig)
-        return open_pairs(name, (config.model.source, config.model.target))
+        return open_pairs(name, (config.model.source, config.model.target), legacy=legacy)
 
     @classmethod
     def set_up(

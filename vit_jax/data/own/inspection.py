@@ -49,7 +49,7 @@ def inspect_all(dataset: object, paths: Sequence[str]) -> tuple[np.ndarray, dict
 
     tasks = [new[n : n + _FILES_PER_TASK] for n in range(0, len(new), _FILES_PER_TASK)]
     try:
-        with terminal.counter("Checking images", len(new), " images") as bar:
+        with terminal.progress_bar("Checking images", len(new), " images") as bar:
             for done in decoders().map(inspect, tasks):
                 bar.update(done)
     finally:  # an interrupted start keeps its progress

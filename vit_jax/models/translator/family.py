@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from vit_jax.config.parsing import Count, FieldError, Positive, Rule, Width
+from vit_jax.config.schema import READING_FIELDS
 from vit_jax.models.family import Family, Layout
 from vit_jax.models.layers import Activation
 from vit_jax.models.tracing import Layer
@@ -32,7 +33,7 @@ class TranslatorConfig(TransformerConfig, Family):
     block_types = (Block,)
     unused_fields = (
         *("augment", "class_weights", "finetune", "image_size", "pretrained", "intensity_range"),
-        *("path_column", "label_columns", "split_column", "group_column", "leaf_classes"),
+        *READING_FIELDS,
     )
 
     def check(self) -> None:
