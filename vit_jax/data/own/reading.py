@@ -34,10 +34,9 @@ def _read_table(path: Path, config: Config) -> Listing:
     beside = [item for folder in {Path(p).parent for p in known} for item in visible(folder)]
     unlisted = sorted(i.path for i in beside if names.is_image_name(i.name) and i.path not in known)
     listing.left_out += [LeftOut(image, "the table has no row for it") for image in unlisted]
-    siblings = [
-        other.name for other in sorted(path.parent.glob(f"*{path.suffix}")) if other != path
-    ]
-    if names.split_in(path.stem) and (others := [n for n in siblings if names.split_in(n)]):
+    siblings = [other for other in path.parent.glob(f"*{path.suffix}") if other != path]
+    others = sorted(other.name for other in siblings if names.split_in(other.stem))
+    if others and names.split_in(path.stem):
         listing.notes.append(f"To use {names.some(others)} too, give the folder as the dataset.")
     return listing
 
@@ -103,7 +102,11 @@ def _tables_give_labels(
         return False
     if not layout.has_classes:
         return tables.list_images
-    rivals = tables.rivals()
+    return _tables_tell_more(by_folders, tables.rivals())
+
+
+def _tables_tell_more(by_folders: Listing, rivals: list[tuple[Table, Listing]]) -> bool:
+    """Than the class folders do: they give splits, or they list other images."""
     for table, listing in rivals:
         _require_agreement(by_folders, table, listing)
     entries = [entry for _, listing in rivals for entry in listing.entries]

@@ -76,9 +76,10 @@ def _search(signatures: np.ndarray, sides: np.ndarray) -> np.ndarray:
     telling = np.flatnonzero(contrast >= _LEAST_CONTRAST)
     tree = spatial.KDTree(signatures[:, _LOWEST][telling])
     pairs = [np.zeros(0, _PAIR)]
-    by_tolerance = telling[np.argsort(tolerance[telling], kind="stable")]
+    order = telling[tree.indices]  # in the tree's own order, queries run twice as fast
+    order = order[np.argsort(tolerance[order].round(), kind="stable")]
     for start in range(0, len(telling), 2048):
-        some = by_tolerance[start : start + 2048]
+        some = order[start : start + 2048]
         distances, near = tree.query(
             signatures[some][:, _LOWEST],
             _NEIGHBOURS,
