@@ -15,6 +15,7 @@ from PIL import Image
 from tests.data.helpers import fill, splits_of
 from tests.helpers import write_photo
 from vit_jax import UserError
+from vit_jax.config.loading import freeze
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.loader import ImageLoader, Order
@@ -206,8 +207,8 @@ def test_a_given_range_is_used_and_blank_pictures_are_named(tmp_path, messages):
     config = Config(intensity_range=(0, 65535))
     assert catalog.open_dataset(str(tmp_path), config).intensity_range == (0, 65535)
     assert "shade: 13. If they should show something, set --config.intensity" in messages[-1]
-    with pytest.raises(UserError, match="LOW below HIGH"):
-        catalog.open_dataset(str(tmp_path), Config(intensity_range=(5, 5)))
+    with pytest.raises(UserError, match="black and then white"):
+        freeze({}, {"intensity_range": "5,5"})
 
 
 @pytest.mark.parametrize(
