@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 
 import pytest
 
@@ -19,7 +20,7 @@ def smoke(tmp_path, monkeypatch):
         return json.loads(out.read_text())["results"]
 
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", os.environ["VIT_JAX_TEST_CACHE"])  # one sets it
     return run
 
 

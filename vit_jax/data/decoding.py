@@ -45,7 +45,7 @@ def decode(
       at_least: a JPEG may be decoded at a reduced size, so long as its sides keep this length.
       intensity_range: the values that become black and white, in pictures of more than 8 bits.
     """
-    with explaining(picture):
+    with as_unreadable(picture):
         if isinstance(picture, np.ndarray):
             image = _from_array(picture, intensity_range)
         elif isinstance(picture, Image.Image):
@@ -62,7 +62,7 @@ def decode(
 
 
 @contextlib.contextmanager
-def explaining(picture: Picture) -> Iterator[None]:
+def as_unreadable(picture: Picture) -> Iterator[None]:
     """Turns whatever a decoder raises into `Unreadable`."""
     try:
         yield

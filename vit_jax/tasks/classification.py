@@ -1,6 +1,7 @@
 """One class for each image."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -9,16 +10,14 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch
 from vit_jax.data.source import Dataset, Source, labels_of
-from vit_jax.inference.runner import Runner
 from vit_jax.models.tracing import Tree
 from vit_jax.storage.arrays import Answers
 from vit_jax.system.errors import UserError, listed
 from vit_jax.tasks.images import ImageTask
 from vit_jax.tasks.scores import Predictions, described
-from vit_jax.tasks.task import ExampleLoss, Scores
+from vit_jax.tasks.task import Scores
 from vit_jax.training.gradients import Metrics
 from vit_jax.training.layerwise import merge
 
@@ -26,20 +25,17 @@ from vit_jax.training.layerwise import merge
 class Classification(ImageTask):
     name = "classification"
 
-    def __init__(
-        self,
-        runner: Runner,
-        config: Config,
-        train: Source | None = None,
-        loss: ExampleLoss | None = None,
-    ) -> None:
-        super().__init__(runner, config)
-        self.class_names = self.runner.card.class_names
-        self.example_loss = loss or optax.softmax_cross_entropy
-        self.class_weights = None
-        if train is not None and config.class_weights == "balanced":
-            counts = np.bincount(labels_of(train), minlength=len(self.class_names))
-            self.class_weights = (len(train) / len(counts) / counts.clip(1)).astype(np.float32)
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.runner.card.class_names
+
+    @functools.cached_property
+    def class_weights(self) -> np.ndarray | None:
+        """They give each class the same share of the loss, if the config asks for that."""
+        if self.train is None or self.config.class_weights == "none":
+            return None
+        counts = np.bincount(labels_of(self.train), minlength=len(self.class_names))
+        return (len(self.train) / len(counts) / counts.clip(1)).astype(np.float32)
 
     def targets(self, labels: Array) -> Array:
         return jax.nn.one_hot(labels, len(self.class_names))
@@ -56,7 +52,8 @@ class Classification(ImageTask):
     ) -> tuple[Array, Tree, Metrics]:
         variables = {"params": merge(params, frozen["params"]), **model_state}
         logits, model_state = self.runner.train(variables, batch.inputs, seeds=batch.seeds)
-        losses = self.example_loss(logits.astype(jnp.float32), batch.targets)
+        example_loss = self.own_loss or optax.softmax_cross_entropy
+        losses = example_loss(logits.astype(jnp.float32), batch.targets)
         is_right = logits.argmax(axis=1) == batch.targets.argmax(axis=1)
         accuracy = jnp.sum(is_right * batch.weights)
         return jnp.sum(losses * batch.weights), model_state, {"train_accuracy": accuracy}

@@ -71,7 +71,7 @@ class Task(abc.ABC):
         loss: ExampleLoss | None = None,
     ) -> None:
         """`train` is the training split, and `loss` the user's own. Scoring needs neither."""
-        self.runner, self.config = runner, config
+        self.runner, self.config, self.train, self.own_loss = runner, config, train, loss
 
     @staticmethod
     @abc.abstractmethod

@@ -79,7 +79,7 @@ def _stamp(path: str) -> str:
 
 def _inspect(path: str) -> tuple:
     """The fields of a record, after its stamp."""
-    with decoding.explaining(path), Path(path).open("rb") as file:
+    with decoding.as_unreadable(path), Path(path).open("rb") as file:
         raster = formats.read(file, at_least=128)
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -8,7 +8,6 @@ import hashlib
 
 import numpy as np
 from PIL import Image
-from scipy import fft, sparse, spatial
 
 from vit_jax.data.own import cache
 
@@ -16,7 +15,8 @@ _SIDE = 32  # of a thumbnail
 _BRIGHTNESS = 8 * 8  # frequencies, followed by 2 x 2 for each of two colour differences
 SIGNATURE_LENGTH = _BRIGHTNESS + 8
 _LOWEST = [8 * row + column for row in range(4) for column in range(4)]
-_COSINES = fft.dct(np.eye(_SIDE), axis=0, norm="ortho")[:8] / _SIDE**0.5
+_COSINES = np.cos(np.pi * np.outer(range(8), np.arange(_SIDE) + 0.5) / _SIDE)  # of the DCT
+_COSINES /= np.linalg.norm(_COSINES, axis=1, keepdims=True) * _SIDE**0.5
 
 # Distances between signatures are root mean square differences, in levels from 0 to 255.
 _TOLERANCE = 2.0
@@ -59,6 +59,8 @@ def find(dataset: object, records: np.ndarray) -> np.ndarray:
 
 def components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Gives the same number to the items that a chain of pairs connects."""
+    from scipy import sparse  # slow to import
+
     graph = sparse.coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
     return sparse.csgraph.connected_components(graph, directed=False)[1]
 
@@ -69,6 +71,8 @@ def _thumbnail(image: Image.Image) -> Image.Image:
 
 def _search(signatures: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """Each picture looks for twins within its own tolerance, so a pair's smaller one decides."""
+    from scipy import spatial  # slow to import
+
     signatures = signatures.astype(np.float32)
     contrast = np.linalg.norm(signatures[:, 1:_BRIGHTNESS], axis=1)
     tolerance = np.minimum(_TOLERANCE + _TOLERANCE_TIMES_SIDE / sides, _MOST_TOLERANCE)
