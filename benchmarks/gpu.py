@@ -107,7 +107,8 @@ def _race(config: Any, timm_name: str, folder: str, steps: int, smoke: bool) -> 
             speeds = {"ours": workers.interleave(turns, 4)["ours"][1:]}
         else:
             device = "cpu" if "cpu" in result["devices"] else "cuda"
-            job |= {"model": timm_name, "compile": not smoke, "device": device}
+            job |= {"model": timm_name, "device": device}
+            job |= {"compile": not smoke, "autocast": device == "cuda"}
             with Worker("torch_worker", job) as theirs:
                 turns["timm"] = functools.partial(theirs.ask, "speed", steps)
                 workers.interleave(turns, 1)  # compiles

@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 import atexit
 import dataclasses
+import functools
 import itertools
 import tempfile
 import time
@@ -21,6 +22,8 @@ from benchmarks import workers
 from vit_jax.api.own_code import Own
 from vit_jax.api.training import make_job
 from vit_jax.config.loading import freeze
+from vit_jax.fast.execution import Execution
+from vit_jax.models.tracing import count_flops
 from vit_jax.run.lifecycle import fit
 from vit_jax.run.progress import Progress
 from vit_jax.storage.run import Run
@@ -47,10 +50,14 @@ class Contender:
 
     def describe(self) -> dict[str, Any]:
         pixels = self.feed.examples * np.prod(self.runner.card.preprocessing.shape)
+        card = self.runner.card
+        needed = functools.partial(Execution(card.layout).apply, card.network)
         return {
             "jax": jax.__version__,
+            "precision": self.runner.execution.precision,
             "devices": parallel.describe(self.runner.mesh),
             "flops_per_image": self.feed.flops(1) // self.config.batch,
+            "needed_flops": 3 * count_flops(needed, card.shapes, *card.example()),  # no unread rows
             "dataset_megabytes": pixels / 1e6,
         }
 
@@ -78,7 +85,7 @@ class Contender:
         shape, dtype = (mesh.size, side, side), self.runner.execution.dtype
         matrices = jax.random.normal(jax.random.key(0), shape, dtype)
         matrices = jax.device_put(matrices, parallel.by_example(mesh))
-        square = jax.jit(lambda x: x @ x)
+        square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
         return workers.best_rate(
             lambda: square(matrices).block_until_ready(), 2 * side * matrices.size
         )

@@ -21,10 +21,10 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-import vit_jax
 from benchmarks import photos, workers
 from benchmarks.workers import Worker
 from vit_jax.api.models import Model
+from vit_jax.inference.images import FrozenBackbone
 from vit_jax.pretrained import hub
 from vit_jax.system import runtime
 
@@ -66,24 +66,38 @@ def agreement(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
 
 
 def speed(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
-    """From files to features. PyTorch gets the better of two batch sizes."""
-    (home,) = _folders(MODELS[:1], smoke).values()
-    model, paths = vit_jax.load(home), photos.write_jpegs(folder, 32, SIZES[0], 1, smoke)
+    """From files to features, as the probe computes them for training and as `load` does.
 
-    def ours() -> float:
+    PyTorch gets the fastest of its modes, at the better of two batch sizes.
+    """
+    (home,) = _folders(MODELS[:1], smoke).values()
+    model, paths = Model.open(home), photos.write_jpegs(folder, 32, SIZES[0], 1, smoke)
+    exact = FrozenBackbone(model.task.runner.card)
+
+    def ours(runner: FrozenBackbone) -> float:
         start = time.perf_counter()
-        model.features(paths)
+        runner.outputs(model.variables, runner.card.preprocessing.fit_all(paths))
         return len(paths) / (time.perf_counter() - start)
 
+    runners = {"training": exact.for_training(), "prediction": exact}
     with Worker("source_worker", home, python) as source:
-        rivals = {f"batch {n}": functools.partial(source.ask, "speed", paths, n) for n in (4, 32)}
-        workers.interleave({"ours": ours, "torch": rivals["batch 4"]}, 1)
-        speeds = workers.interleave({"ours": ours, **rivals}, 5)
-    best = max(rivals, key=lambda name: statistics.median(speeds[name]))
-    ratio = workers.ratio(speeds["ours"], speeds[best])
-    medians = {name: round(statistics.median(values), 1) for name, values in speeds.items()}
-    print(f"Images per second: {medians}. Ours / PyTorch: {workers.spread(ratio)}")
-    return {"images_per_second": speeds, "ratio": ratio}
+        rivals = {
+            f"{name}, batch {batch}": functools.partial(source.ask, "speed", paths, batch, mode)
+            for name, mode in workers.torch_modes(smoke).items()
+            for batch in (4, 32)
+        }
+        turns = {name: functools.partial(ours, runner) for name, runner in runners.items()} | rivals
+        workers.interleave(turns, 1)  # compiles
+        speeds = workers.interleave(turns, 1 if smoke else 5)
+    print({name: round(statistics.median(values), 1) for name, values in speeds.items()})
+    peers = {
+        "training": workers.fastest(speeds, rivals),
+        "prediction": workers.fastest(speeds, [name for name in rivals if "float32" in name]),
+    }
+    ratios = {name: workers.ratio(speeds[name], speeds[peer]) for name, peer in peers.items()}
+    for name, peer in peers.items():
+        print(f"Images per second for {name} / PyTorch {peer}: {workers.spread(ratios[name])}")
+    return {"images_per_second": speeds, "fastest_torch": peers, "ratios": ratios}
 
 
 def _folders(names: tuple[str, ...], smoke: bool) -> dict[str, str]:

@@ -31,6 +31,7 @@ class Source:
             kind = "AutoModelForImageClassification" if self.has_head else "AutoModel"
             self.model = getattr(transformers, kind).from_pretrained(folder).eval()
             self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        self.mode = {"compile": False, "autocast": False}
 
     def from_files(self, paths: list[str]) -> list:
         images = [Image.open(path).convert("RGB") for path in paths]
@@ -48,16 +49,17 @@ class Source:
             inputs = self.processor(list(map(Image.fromarray, pixels)), **options).pixel_values
         return self._run(inputs).tolist()
 
-    def speed(self, paths: list[str], batch: int) -> float:
+    def speed(self, paths: list[str], batch: int, mode: dict[str, bool]) -> float:
         """Images per second, from files to outputs."""
-        start = time.perf_counter()
+        start, self.mode = time.perf_counter(), mode
         for first in range(0, len(paths), batch):
             self.from_files(paths[first : first + batch])
         return len(paths) / (time.perf_counter() - start)
 
     @torch.inference_mode()
     def _run(self, inputs: torch.Tensor) -> Any:
-        output = self.model(inputs)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.mode["autocast"]):
+            output = (torch.compile(self.model) if self.mode["compile"] else self.model)(inputs)
         if self.is_timm:
             return output
         return output.logits if self.has_head else output.last_hidden_state[:, 0]

@@ -40,19 +40,14 @@ def measure(
     with Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache) as helper:
         job = helper.ask("for_torch", folder)  # in a process whose memory is not counted
 
-    def start_torch(name: str, compiled: bool) -> Worker:
-        spec, inductor = {**job, "compile": compiled}, f"{folder}/inductor"
-        worker = Worker(
-            "torch_worker", spec, options.torch_python, TORCHINDUCTOR_CACHE_DIR=inductor
-        )
-        stack.enter_context(worker).ask("speed", 1)
-        starts[name] = time.perf_counter() - worker.started
+    def start_torch(name: str, mode: dict[str, bool]) -> Worker:
+        worker = stack.enter_context(Worker("torch_worker", job | mode, options.torch_python))
+        worker.ask("speed", 1)
+        if not mode["compile"]:  # the others' time depends on what PyTorch has cached
+            starts[name] = time.perf_counter() - worker.started
         return worker
 
-    rivals = {"eager": start_torch("eager", False)}
-    if not options.smoke:  # torch.compile takes minutes
-        start_torch("compiled cold", compiled=True).__exit__()
-        rivals["compiled"] = start_torch("compiled cached", True)
+    rivals = {n: start_torch(n, mode) for n, mode in workers.torch_modes(options.smoke).items()}
     ours = stack.enter_context(Worker("jax_worker", fields, JAX_COMPILATION_CACHE_DIR=cache))
     everyone = {"ours": ours, **rivals}
     turns = {name: functools.partial(one.ask, "speed", steps) for name, one in everyone.items()}
@@ -61,32 +56,40 @@ def measure(
     turns["bare"] = functools.partial(ours.ask, "bare_speed", steps)
     speeds = workers.interleave(turns, options.rounds)
 
-    side = 64 if options.smoke else 2048
-    best = max(rivals, key=lambda name: statistics.median(speeds[name]))
+    described, best = ours.ask("describe"), workers.fastest(speeds, rivals)
+    precisions = {"ours": described["precision"], **{name: name.split()[1] for name in rivals}}
+    rates = dict.fromkeys(precisions.values(), 0.0)  # the best of either library
+    for name, precision in precisions.items():
+        rate = everyone[name].ask("matmul_rate", 64 if options.smoke else 2048)
+        rates[precision] = max(rates[precision], rate)
     return {
-        **ours.ask("describe"),
+        **described,
         "torch": rivals[best].ask("version"),
         "images_per_second": speeds,
-        "faster_torch": best,
+        "fastest_torch": best,
         "ratio": workers.ratio(speeds["ours"], speeds[best]),
         "loop_over_bare": workers.ratio(speeds["ours"], speeds["bare"]),
         "peak_megabytes": peaks,
         "first_step_seconds": starts,
-        "matmul_flops": max(one.ask("matmul_rate", side) for one in (ours, rivals["eager"])),
+        "matmul_flops": rates,
+        "share_of_matmul_rate": {
+            name: statistics.median(speeds[name]) * described["needed_flops"] / rates[precision]
+            for name, precision in precisions.items()
+        },
     }
 
 
 def report(config: str, result: dict[str, Any]) -> None:
-    print(f"\n{config}  (jax {result['jax']}, torch {result['torch']})")
-    print(f"  {'':10}{'images/s':>10}{'of matmul rate':>16}{'peak MB':>10}")
+    print(f"\n{config}  (jax {result['jax']} in {result['precision']}, torch {result['torch']})")
+    print(f"  {'':18}{'images/s':>10}{'of matmul rate':>16}{'peak MB':>10}")
     for name, peak in result["peak_megabytes"].items():
         speed = statistics.median(result["images_per_second"][name])
-        share = speed * result["flops_per_image"] / result["matmul_flops"]
-        print(f"  {name:10}{speed:10.1f}{share:16.0%}{peak:10,.0f}")
+        print(f"  {name:18}{speed:10.1f}{result['share_of_matmul_rate'][name]:16.0%}{peak:10,.0f}")
     starts = ", ".join(f"{name} {s:.1f} s" for name, s in result["first_step_seconds"].items())
-    print(f"  ours / PyTorch {result['faster_torch']}: {workers.spread(result['ratio'])}")
+    rates = ", ".join(f"{name} {x / 1e9:.0f}" for name, x in result["matmul_flops"].items())
+    print(f"  ours / PyTorch {result['fastest_torch']}: {workers.spread(result['ratio'])}")
     print(f"  whole loop / bare step: {workers.spread(result['loop_over_bare'])}")
-    print(f"  matmul rate: {result['matmul_flops'] / 1e9:.0f} GFLOP/s")
+    print(f"  matmul rate in GFLOP/s: {rates}")
     print(f"  first step: {starts}", flush=True)
 
 

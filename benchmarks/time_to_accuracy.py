@@ -2,7 +2,7 @@
 
 python -m benchmarks.time_to_accuracy [--torch-python=PATH] [--out=FILE.json]
 
-PyTorch gets the usual AdamW recipe, in the faster of its two modes, and its clock starts after
+PyTorch gets the usual AdamW recipe, in the fastest of its modes, and its clock starts after
 compilation. Ours is the whole command, from an empty compilation cache to the test score. Budgets
 rise until our validation accuracy reaches PyTorch's; the test scores play no part in the choice.
 """
@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import statistics
 import sys
 import tempfile
 from typing import Any
@@ -34,16 +33,17 @@ def train_torch(options: argparse.Namespace, folder: str) -> dict[str, Any]:
     config = freeze(load_config(options.config), options.flags | {"augment.scales": "1"})
     with Worker("jax_worker", dataclasses.asdict(config)) as helper:
         job = helper.ask("for_torch", folder) | USUAL_RECIPE
+        job["batch"] = config.batch if options.smoke else job["batch"]
         flops_per_image = helper.ask("describe")["flops_per_image"]
     start = functools.partial(Worker, "torch_worker", python=options.torch_python)
     with contextlib.ExitStack() as stack:
         modes = {
-            name: stack.enter_context(start(job | {"compile": name == "compiled"}))
-            for name in workers.torch_modes(options.smoke)
+            name: stack.enter_context(start(job | mode))
+            for name, mode in workers.torch_modes(options.smoke).items()
         }
         turns = {name: functools.partial(one.ask, "speed", 5) for name, one in modes.items()}
         speeds = workers.interleave(turns, 5)
-        mode = max(modes, key=lambda name: statistics.median(speeds[name]))
+        mode = workers.fastest(speeds, modes)
         steps = modes[mode].ask("train_for", 60 * options.minutes)
         return {
             "torch": modes[mode].ask("version"),

@@ -106,12 +106,14 @@ class Contender:
         return steps * self.spec["batch"] / (time.perf_counter() - start)
 
     def _step(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        nn.functional.cross_entropy(
-            self.forward(source, target).flatten(0, 1),
-            target.flatten(),
-            ignore_index=PAD,
-            label_smoothing=self.spec["label_smoothing"],
-        ).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.spec["autocast"]):
+            loss = nn.functional.cross_entropy(
+                self.forward(source, target).flatten(0, 1),
+                target.flatten(),
+                ignore_index=PAD,
+                label_smoothing=self.spec["label_smoothing"],
+            )
+        loss.backward()
         if self.spec["grad_norm_clip"]:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.spec["grad_norm_clip"])
         self.optimizer.step()

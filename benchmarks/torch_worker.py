@@ -68,12 +68,14 @@ class Contender:
         return (guesses == labels).sum().item() / len(labels)
 
     def matmul_rate(self, side: int) -> float:
-        matrix = torch.randn(side, side)
+        matrix = torch.randn(side, side).to(
+            torch.bfloat16 if self.spec["autocast"] else torch.float
+        )
         return workers.best_rate(lambda: matrix @ matrix, 2 * side**3)
 
     def _step(self) -> torch.Tensor:
         images, labels = next(self.batches)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.spec["autocast"]):
             logits = self.forward(images)
             loss = functional.cross_entropy(
                 logits, labels, label_smoothing=self.spec["label_smoothing"]

@@ -36,10 +36,9 @@ def main(argv: list[str] | None = None) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         everyone = {"ours": stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))}
         job = everyone["ours"].ask("text_for_torch", folder, STEPS_PER_TURN * options.rounds)
-        for name in workers.torch_modes(options.smoke):
-            spec = job | {"compile": name == "compiled"}
+        for name, mode in workers.torch_modes(options.smoke).items():
             everyone[name] = stack.enter_context(
-                Worker("torch_translator", spec, options.torch_python)
+                Worker("torch_translator", job | mode, options.torch_python)
             )
             everyone[name].ask("warm_up")
         turns = {
@@ -47,11 +46,11 @@ def main(argv: list[str] | None = None) -> None:
         }
         speeds = workers.interleave(turns, options.rounds)
     medians = {name: round(statistics.median(values), 1) for name, values in speeds.items()}
-    best = max(workers.torch_modes(options.smoke), key=medians.__getitem__)
+    best = workers.fastest(speeds, workers.torch_modes(options.smoke))
     ratio = workers.ratio(speeds["ours"], speeds[best])
     print(f"Sentences per second: {medians}. Ours / PyTorch {best}: {workers.spread(ratio)}")
     workers.save(
-        options.out, {"sentences_per_second": speeds, "faster_torch": best, "ratio": ratio}
+        options.out, {"sentences_per_second": speeds, "fastest_torch": best, "ratio": ratio}
     )
 
 

@@ -14,7 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,23 @@ def parser(description: str) -> argparse.ArgumentParser:
     return result
 
 
-def torch_modes(smoke: bool) -> tuple[str, ...]:
-    """torch.compile takes minutes, so a smoke run goes without it."""
-    return ("eager",) if smoke else ("eager", "compiled")
+def torch_modes(smoke: bool) -> dict[str, dict[str, bool]]:
+    """The ways to run PyTorch, by name, as fields of a worker's spec. The fastest is our peer.
+
+    A CPU without bfloat16 instructions emulates them slowly, so autocast is left out there. A smoke
+    run has one mode, because torch.compile takes minutes.
+    """
+    precisions = ["float32"] + ["bfloat16"] * ("_bf16" in _cpu_info().get("flags", ""))
+    modes = {
+        f"{way} {precision}": {"compile": way == "compiled", "autocast": precision == "bfloat16"}
+        for way in ("eager", "compiled")
+        for precision in precisions
+    }
+    return {"eager float32": modes["eager float32"]} if smoke else modes
+
+
+def fastest(speeds: Mapping[str, list[float]], names: Iterable[str]) -> str:
+    return max(names, key=lambda name: statistics.median(speeds[name]))
 
 
 def serve(make: Callable[[Any], Any]) -> None:
@@ -114,10 +128,17 @@ def save(path: str | None, results: Any) -> None:
 
 
 def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
-    return f"{os.cpu_count()} cores of {names[0] if names else platform.processor()}"
+    info = _cpu_info()
+    facts = [f"{name} {info[name]}" for name in ("cpu family", "model") if name in info]
+    facts += [x for x in ("avx512f", "avx512_bf16", "amx_bf16") if x in info.get("flags", "")]
+    name = info.get("model name", platform.processor())
+    return ", ".join([f"{os.cpu_count()} cores of {name}", *facts])
+
+
+def _cpu_info() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {name.strip(): value.strip() for name, _, value in (x.partition(":") for x in lines)}
 
 
 def _peak_megabytes() -> float:

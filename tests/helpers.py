@@ -44,9 +44,9 @@ def card_for(model, shape=(8, 8, 3), classes=5):
     return ImageCard(model, tuple(map(str, range(classes))), Preprocessing(*shape[:2], mean, std))
 
 
-def task_for(card, config=None, mesh=None, plain=False, train=None):
+def task_for(card, config=None, mesh=None, plain=False, train=None, dtype="float32"):
     config = config or Config()
-    runner = ImageRunner(card, mesh, config.dtype, config.remat)
+    runner = ImageRunner(card, mesh, dtype, config.remat)
     if plain:
         runner.execution = Execution()
     return Classification(runner, config, train)

@@ -25,6 +25,19 @@ class Small(nn.Module):
         return nn.Dense(self.classes)(nn.Dropout(self.dropout, deterministic=not train)(x))
 
 
+class Wide(nn.Module):
+    """Wide enough for bfloat16 products."""
+
+    classes: int
+
+    @nn.compact
+    def __call__(self, images, train):
+        x = nn.Conv(32, (2, 2), 2)(nn.gelu(nn.Conv(16, (3, 3))(images))).reshape(
+            len(images), -1, 32
+        )
+        return nn.Dense(self.classes)(nn.DenseGeneral((2, 16))(x).mean((1, 2)))
+
+
 class Linear(nn.Module):
     classes: int
     habit: str = ""  # something that the parts of a batch cannot do apart

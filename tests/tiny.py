@@ -6,7 +6,7 @@ import vit_jax
 def get_config(kind="vit"):
     config = vit_jax.default_config(kind)
     config.update(dataset="fashion_mnist_sample", train_split="train[:100]", test_split="test[:37]")
-    config.update(batch=16, total_steps=12, base_lr=3e-3)
+    config.update(batch=16, total_steps=12, base_lr=3e-3, dtype="float32")  # the same on every CPU
     config.update(progress_every=3, eval_every=6, checkpoint_every=4, report=False)
     config.augment.update(crop=2, flip="random")
     if kind == "vit":

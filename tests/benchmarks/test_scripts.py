@@ -28,7 +28,8 @@ def smoke(tmp_path, monkeypatch):
 def test_step_speed(smoke):
     (result,) = smoke("step_speed", "--rounds=1", needs=["torch"]).values()
     assert result["flops_per_image"] == 6 * (16 * 49 * 16 + 17 * (6 * 16**2 + 34 * 16) + 160)
-    assert set(result["images_per_second"]) == {"ours", "eager", "bare"}
+    assert set(result["images_per_second"]) == {"ours", "eager float32", "bare"}
+    assert result["flops_per_image"] - result["needed_flops"] == 6 * 16 * (4 * 16**2 + 34 * 16)
 
 
 @pytest.mark.torch
@@ -41,14 +42,14 @@ def test_time_to_accuracy(smoke):
 def test_translation_speed(smoke, tmp_path):
     (tmp_path / "pairs.tsv").write_text("ein Hund\ta dog\n" * 40)
     result = smoke("translation_speed", str(tmp_path / "pairs.tsv"), "--rounds=1", needs=["torch"])
-    assert set(result["sentences_per_second"]) == {"ours", "eager"}
+    assert set(result["sentences_per_second"]) == {"ours", "eager float32"}
 
 
 @pytest.mark.torch
 def test_pretrained(smoke):
     result = smoke("pretrained", needs=["torch", "transformers"])
     assert result["agreement"]["dinov2"]["logits"] < 1e-4
-    assert set(result["speed"]["images_per_second"]) == {"ours", "batch 4", "batch 32"}
+    assert set(result["speed"]["ratios"]) == {"training", "prediction"}
 
 
 @pytest.mark.torch

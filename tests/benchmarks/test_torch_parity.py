@@ -35,7 +35,9 @@ def _in_torch_layout(params):
 
 @pytest.mark.parametrize("name", [*step_speed.STEPS_PER_TURN, "configs/vit_cifar.py"])
 def test_same_logits_and_gradients_from_the_same_weights(name):
-    model, mesh = freeze(load_config(name)).model, first_devices(2)
+    """With GELU: a few of a ResNet's million ReLUs sit so near zero that rounding flips them."""
+    model = dataclasses.replace(freeze(load_config(name)).model, activation="gelu")
+    mesh = first_devices(2)
     task = task_for(card_for(model, (32, 32, 3), 10), mesh=mesh)
     network, variables, images = random_network(model, (32, 32, 3), 10, 4)
     images = jax.device_put(images)
@@ -60,6 +62,5 @@ def test_same_logits_and_gradients_from_the_same_weights(name):
     ours = _in_torch_layout(grads)
     pairs = [(ours[name].ravel(), p.grad.numpy().ravel()) for name, p in rival.named_parameters()]
     ours, theirs = (np.concatenate(column) for column in zip(*pairs, strict=True))
-    # A few of a ResNet's million ReLUs sit so near zero that rounding flips them.
-    limit = 1e-5 if model.kind == "vit" else 1e-2
+    limit = 1e-5 if model.kind == "vit" else 1e-4
     assert np.linalg.norm(ours - theirs) < limit * np.linalg.norm(theirs)

@@ -27,7 +27,10 @@ def test_the_train_step_lowers_in_bfloat16(name, platform, monkeypatch):
     shallow = {} if "resnet" in name else {"model.depth": "1"}
     config = freeze(load_config(name), {"accum_steps": "2", "remat": "true", **shallow})
     card = card_for(config.model, (config.image_size, config.image_size, 3))
-    task, batch = task_for(card, config), ImageSchedule(config, card, 1).largest_batch()
+    task, batch = (
+        task_for(card, config, dtype="auto"),
+        ImageSchedule(config, card, 1).largest_batch(),
+    )
     traced = Trainer(config, task.runner, task, 100).trace(batch)
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     products = [
@@ -43,7 +46,7 @@ def test_the_train_step_lowers_in_bfloat16(name, platform, monkeypatch):
 @pytest.mark.parametrize("config", [ViTConfig(16, 2, 2), ResNetConfig(depth=8, widths=(4, 4, 4))])
 def test_bfloat16_stays_near_float32(config):
     network, variables, images = random_network(config)
-    halved = Execution(card_for(config).layout, jnp.bfloat16)
+    halved = Execution(card_for(config).layout, jnp.bfloat16, jnp.bfloat16)
     logits = jax.jit(lambda *a: halved.apply(network, *a))(variables, images)
     assert not np.array_equal(logits, jax.jit(network.apply)(variables, images))
     assert logits.dtype == np.float32

@@ -23,8 +23,9 @@ from vit_jax.training.gradients import differentiated, make_gradients
 MODELS = {
     "lean resnet": ResNetConfig(depth=18, stage_blocks=(1, 1), widths=(8, 12), activation="gelu"),
     "vit": ViTConfig(width=16, depth=2, heads=2, dropout=0.2, stochastic_depth=0.3),
+    "local vit": ViTConfig(16, 1, 2, patch_overlap=1, rotary=True, relative_bias=True),
     "mixed vit": ViTConfig(width=8, depth=1, heads=2, norm_placement="mixed", layer_scale=True),
-    "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), pool="average"),
+    "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), mlp_conv=True),
     "resnet": ResNetConfig(depth=8, widths=(8, 8, 12)),
     "own": CustomConfig.of(own_models.Small(5)),
 }
@@ -169,7 +170,8 @@ def test_remat_recomputes_the_blocks_of_a_users_model():
     batch = Batch(images, np.ones((4, 5)), np.ones(4), seeds=np.zeros(4, np.uint32))
 
     def flops(remat):
-        task = task_for(card, Config(dtype="bfloat16", remat=remat))
+        task = task_for(card, Config(remat=remat))
+        task.runner.execution = dataclasses.replace(task.runner.execution, per_device=False)
         arguments = state["params"], {"params": {}}, {"batch_stats": state["batch_stats"]}, batch
         return count_flops(differentiated(task.loss), *arguments)
 

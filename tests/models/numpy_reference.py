@@ -18,24 +18,65 @@ def standardize(x, axes, epsilon):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
 
 
-def attention(x, context, p, heads, mask=True):
+def places(grid, length):
+    """Each token's row and column. The class token has none."""
+    patches = [(y, x) for y in range(grid[0]) for x in range(grid[1])]
+    return [None] * (length - len(patches)) + patches
+
+
+def rotated(x, head, grid):
+    """Each pair is a complex number, which is multiplied by a wave across the image."""
+    pairs, x = x.shape[-1] // 4, x.copy()
+    for token, place in enumerate(places(grid, x.shape[1])):
+        for n in range(pairs if place else 0):
+            rate = 0.15 * 10 ** (n / max(pairs - 1, 1))
+            direction = np.exp(1j * np.pi * (head * pairs + n) / 1.618033988749895)
+            angle = rate * (direction.real * place[1] + direction.imag * place[0])
+            z = (x[:, token, n - 2 * pairs] + 1j * x[:, token, n - pairs]) * np.exp(1j * angle)
+            x[:, token, n - 2 * pairs], x[:, token, n - pairs] = z.real, z.imag
+    return x
+
+
+def relative_bias(table, grid, length):
+    def entry(query, key):
+        return table[tuple(np.clip(np.subtract(key, query), -7, 7) + 7)] if query and key else 0
+
+    return np.array([[entry(q, k) for k in places(grid, length)] for q in places(grid, length)])
+
+
+def with_neighbours(x, kernel, grid):
+    first = x.shape[1] - grid[0] * grid[1]
+    around = windows(x[:, first:].reshape(len(x), *grid, -1), 3, 1, 1)
+    mixed = np.einsum("nhwcij,ijc->nhwc", around, kernel[:, :, 0]).reshape(len(x), -1, x.shape[-1])
+    return np.concatenate([x[:, :first], x[:, first:] + mixed], 1)
+
+
+def attention(x, context, p, heads, mask=True, grid=None, rotary=False):
     q, k, v = dense(x, p["query"]), dense(context, p["key"]), dense(context, p["value"])
     joined = []
-    for qh, kh, vh in zip(*(np.split(a, heads, -1) for a in (q, k, v)), strict=True):
+    for head in range(heads):
+        qh, kh, vh = (np.split(a, heads, -1)[head] for a in (q, k, v))
+        if rotary:
+            qh, kh = rotated(qh, head, grid), rotated(kh, head, grid)
         scores = qh @ kh.swapaxes(1, 2) / np.sqrt(qh.shape[-1])
+        if "relative" in p:
+            scores += relative_bias(p["relative"]["table"][head], grid, x.shape[1])
         joined.append(softmax(np.where(mask, scores, -np.inf), -1) @ vh)
     return dense(np.concatenate(joined, -1), p["out"])
 
 
-def block(z, p, config):
+def block(z, p, config, grid):
     def ln(x, name):
         return standardize(x, -1, config.epsilon) * p[name]["scale"] + p[name]["bias"]
 
     def msa(x):
-        return attention(x, x, p["attention"], config.heads)
+        return attention(x, x, p["attention"], config.heads, grid=grid, rotary=config.rotary)
 
     def ffn(x):
-        return dense(ACTIVATIONS[config.activation](dense(x, p["mlp"]["up"])), p["mlp"]["down"])
+        x = dense(x, p["mlp"]["up"])
+        if config.mlp_conv:
+            x = with_neighbours(x, p["mlp"]["mixing"]["conv"]["kernel"], grid)
+        return dense(ACTIVATIONS[config.activation](x), p["mlp"]["down"])
 
     if config.norm_placement == "pre":
         z = z + msa(ln(z, "attention_norm"))
@@ -59,8 +100,10 @@ def sincos(rows, columns, width):
 def vit(images, params, config, patch):
     p, (count, height, width, _) = params["backbone"], images.shape
     corners = [(y, x) for y in range(0, height, patch) for x in range(0, width, patch)]
+    margin, side = config.patch_overlap, patch + 2 * config.patch_overlap
+    images = np.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
     flat = np.stack(
-        [images[:, y : y + patch, x : x + patch].reshape(count, -1) for y, x in corners], 1
+        [images[:, y : y + side, x : x + side].reshape(count, -1) for y, x in corners], 1
     )
     z = dense(
         flat, {**p["embedding"], "kernel": p["embedding"]["kernel"].reshape(-1, config.width)}
@@ -72,7 +115,7 @@ def vit(images, params, config, patch):
     if config.positions == "learned":
         z = z + p["positions"]
     for index in range(config.depth):
-        z = block(z, p["encoder"][f"block{index}"], config)
+        z = block(z, p["encoder"][f"block{index}"], config, (height // patch, width // patch))
     if config.norm_placement == "pre":
         last = p["encoder"]["norm"]
         z = standardize(z, -1, config.epsilon) * last["scale"] + last["bias"]

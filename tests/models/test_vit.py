@@ -10,7 +10,7 @@ from tests.helpers import assert_close, card_for, random_network
 from tests.models import numpy_reference as reference
 from vit_jax import UserError
 from vit_jax.config.models import named_model
-from vit_jax.models import positions
+from vit_jax.models import locality, positions
 from vit_jax.models.transformer import Attention
 from vit_jax.models.vit.family import ViTConfig
 
@@ -25,6 +25,10 @@ SMALL = ViTConfig(width=16, depth=2, heads=2, mlp_dim=24, patch_size=4)
         {"norm_placement": "mixed", "activation": "relu", "positions": "sincos"},
         {"pool": "average", "positions": "sincos", "dropout": 0.5, "stochastic_depth": 0.5},
         {"positions": "none", "patch_size": 2, "sequence_length": 6},
+        {"rotary": True, "patch_overlap": 1},
+        {"rotary": True, "width": 14, "pool": "average"},  # heads of an odd size
+        {"relative_bias": True},
+        {"mlp_conv": True},
     ],
     ids=str,
 )
@@ -34,6 +38,21 @@ def test_follows_the_formulas_on_non_square_images(options):
     with jax.numpy_rank_promotion("raise"):
         logits = jax.jit(network.apply)(variables, images)
     assert_close(logits, reference.vit(images, variables["params"], config, patch=4), 1e-5)
+
+
+def test_relative_biases_on_a_grid_that_is_wider_than_their_table():
+    config = dataclasses.replace(SMALL, depth=1, relative_bias=True, mlp_conv=True, pool="average")
+    network, variables, images = random_network(config, (8, 40, 3))
+    expected = reference.vit(images, variables["params"], config, patch=4)
+    assert_close(jax.jit(network.apply)(variables, images), expected, 1e-5)
+
+
+def test_rotary_scores_depend_on_the_offset_alone():
+    query, key = np.random.default_rng(0).standard_normal((2, 1, 1, 2, 16), np.float32)
+    query, key = (locality.rotate(np.tile(x, (1, 20, 1, 1)), (4, 5), 0) for x in (query, key))
+    scores = np.einsum("qhd,khd->hqk", query[0], key[0]).reshape(2, 4, 5, 4, 5)
+    assert_close(scores[:, 1:, 2:, 1:, 2:], scores[:, :-1, :-2, :-1, :-2], 1e-5)
+    assert len(np.unique(scores[0, 0, 0].round(4))) == 20
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from vit_jax.config.schema import AugmentConfig, Config
 from vit_jax.data.loader import Batch, Order
 from vit_jax.models.vit.family import ViTConfig
 from vit_jax.tasks.image_feed import ImageSchedule
+from vit_jax.training.descent import with_optimizer
 
 CARD = card_for(ViTConfig(8, 1, 2))
 
@@ -71,5 +72,17 @@ def test_flops_follow_the_image_size_of_each_step():
 @pytest.mark.parametrize("name", ["vit_cifar", "vit_cifar:conv", "resnet_cifar"])
 def test_the_default_recipes_keep_to_their_budget(name):
     config = freeze(load_config(name))
-    schedule = ImageSchedule(config, card_for(config.model, (32, 32, 3), 10), 48_000)
+    card = card_for(config.model, (32, 32, 3), 10)
+    schedule = with_optimizer(ImageSchedule(config, card, 48_000), config, card)
     assert 0.9e14 < schedule.flops(schedule.total_steps) <= 1e14
+
+
+def test_muons_products_count_towards_the_budget():
+    """An iteration on an m x n matrix, with m <= n, computes A = X Xᵀ, A A and a product with X."""
+    fields = {"model__mlp_dim": 24, "optimizer__muon_steps": 3}
+    matrices = [(16, 16)] * 4 + [(16, 24)] * 2
+    muon = 3 * sum(2 * (2 * m * m * n + m**3) for m, n in matrices)
+    step = tiny_job(**fields).method.feed.flops(1) + muon
+    fields |= {"optimizer__name": "muon", "total_steps": None, "total_flops": 100.5 * step}
+    feed = tiny_job(**fields).method.feed
+    assert (feed.total_steps, feed.flops(100)) == (100, 100 * step)

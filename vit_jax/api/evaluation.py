@@ -69,7 +69,7 @@ def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Sourc
             "vit_jax.evaluate(workdir, (images, labels)), or name a folder with --dataset."
         )
     try:
-        data = model.task.open_dataset(config.dataset, config, run.has_legacy_splits())
+        data = model.task.open_dataset(config.dataset, config, run.is_of_version_1())
     except UserError as error:
         raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
     splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"

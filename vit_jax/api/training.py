@@ -27,7 +27,7 @@ from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel, runtime
 from vit_jax.system.errors import UserError
 from vit_jax.tasks.task import Setup, task_named
-from vit_jax.training.descent import GradientDescent, Trainer
+from vit_jax.training.descent import GradientDescent, Trainer, with_optimizer
 from vit_jax.training.probe import LinearProbe
 
 _NOTHING_OWN = Own()
@@ -108,20 +108,23 @@ def make_job(config: Config, run: Run | None = None, own: Own = _NOTHING_OWN) ->
     mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
     setup, task_type = set_up(config, mesh, run, own.data), task_named(config.model.task)
     card, splits = setup.card, setup.splits
-    code = own.fingerprints(card, config)
+    code, dtype = own.fingerprints(card, config), _precision(config, mesh, run)
     if config.finetune.probe:
-        backbone = FrozenBackbone(card, mesh, config.dtype)
+        backbone = FrozenBackbone(card, mesh, dtype)
         task = task_type(backbone, config, splits.train)
         probe = LinearProbe(
             backbone, splits, setup.initialize, getattr(task, "class_weights", None)
         )
         return Job(config, task, splits, probe, listeners=own.callbacks)
 
-    runner = task_type.runner_type(card, mesh, config.dtype, config.remat)
+    runner = task_type.runner_type(card, mesh, dtype, config.remat)
     task = task_type(runner, config, splits.train, own.loss)
-    trainer = Trainer(config, runner, task, setup.feed.total_steps, own.optimizer)
-    descent = GradientDescent(trainer, setup.feed, setup.initialize)
-    monitors = functools.partial(callbacks.monitors, config, task, setup.feed, splits.val)
+    feed = setup.feed
+    if not (run and run.is_of_version_1()):  # whose budgets left the optimizer out
+        feed = with_optimizer(feed, config, card, own.optimizer)
+    trainer = Trainer(config, runner, task, feed.total_steps, own.optimizer)
+    descent = GradientDescent(trainer, feed, setup.initialize)
+    monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val)
     return Job(config, task, splits, descent, monitors, own.callbacks, code)
 
 
@@ -137,7 +140,7 @@ def set_up(config: Config, mesh: Any, run: Run | None = None, data: Any = None) 
     elif config.dataset == GIVEN_DATA:
         raise UserError("This config is of a run whose data came from Python. Pass it as data=.")
     else:
-        legacy = run is not None and run.has_legacy_splits()
+        legacy = run is not None and run.is_of_version_1()
         dataset = task_type.open_dataset(config.dataset, config, legacy)
     return task_type.set_up(config, dataset, catalog.divide(dataset, config), mesh, _stored(run))
 
@@ -148,6 +151,14 @@ def located(config: Config) -> Config:
     return dataclasses.replace(
         config, dataset=catalog.located(config.dataset), pretrained=pretrained
     )
+
+
+def _precision(config: Config, mesh: Any, run: Run | None) -> str:
+    """A run goes on in the precision that it began with, whatever this machine would choose."""
+    if config.dtype != "auto" or not (run and run.exists() and run.has_begun()):
+        return config.dtype
+    unrecorded = "float32" if parallel.platform(mesh) == "cpu" else "auto"
+    return run.record().get("precision", unrecorded)
 
 
 def _stored(run: Run | None) -> Card | None:

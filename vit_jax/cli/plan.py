@@ -23,7 +23,7 @@ from vit_jax.system import parallel, runtime, terminal
 from vit_jax.system.errors import DataUnavailable, UserError
 from vit_jax.tasks.image_feed import ImageSchedule
 from vit_jax.tasks.task import Task, task_named
-from vit_jax.training.descent import Schedule, Trainer, describe
+from vit_jax.training.descent import Schedule, Trainer, describe, with_optimizer
 
 _ASSUMED_CLASSES = 1000
 
@@ -37,7 +37,7 @@ def command(config: str, overrides: Mapping[str, str], memory: int | None, as_js
     runtime.configure()
     mesh = parallel.make_mesh(frozen.batch // frozen.accum_steps)
     card, schedule = _sizes(frozen, mesh)
-    task_type = task_named(card.task)
+    schedule, task_type = with_optimizer(schedule, frozen, card), task_named(card.task)
     task = task_type(task_type.runner_type(card, mesh, frozen.dtype, frozen.remat), frozen)
     memory = memory or (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from vit_jax.fast import winograd
+from vit_jax.fast import products, winograd
 from vit_jax.fast.chunks import chunked
 from vit_jax.models.layers import FeatureMap
 
@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 
 
 def convolve(
-    x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
+    x: Array, kernel: Array, strides: Sequence[int], padding: Any, *, dtype: Any, **options: Any
 ) -> Array:
     """Stands in for `lax.conv_general_dilated`, as `nn.Conv` calls it: with the channels last."""
     if x.ndim > 4 or x.dtype != jnp.float32 or max(options["lhs_dilation"]) > 1:
@@ -33,17 +33,23 @@ def convolve(
     pads = tuple((int(before), int(after)) for before, after in padding)
     if x.ndim == 3:  # a sequence is an image of one row
         geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
-        return _by_patches(x[:, None], kernel[None], *geometry, groups)[:, 0]
+        return _by_patches(x[:, None], kernel[None], *geometry, groups, dtype)[:, 0]
 
     is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
     if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
-        return winograd.conv3x3(x, kernel)
-    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups)
+        return winograd.conv3x3(x, kernel, dtype)
+    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _by_patches(
-    x: FeatureMap, kernel: Array, strides: Pair, pads: Sequence[Pair], dilation: Pair, groups: int
+    x: FeatureMap,
+    kernel: Array,
+    strides: Pair,
+    pads: Sequence[Pair],
+    dilation: Pair,
+    groups: int,
+    dtype: Any,
 ) -> FeatureMap:
     """Lays each window out as a row, and multiplies by the kernel."""
     # A tap lies some whole strides, and a remainder, from its window's corner.
@@ -58,21 +64,21 @@ def _by_patches(
         x = lax.pad(x, 0.0, [(0, 0, 0), *margins, (0, 0, 0)])
         x = x.reshape(len(x), cells[0], strides[0], cells[1], strides[1], -1)
         if kernel.shape[:2] == strides and (*dilation, groups) == (1, 1, 1):
-            return _times_kernel([x.swapaxes(2, 3)], kernel, groups)
+            return _times_kernel([x.swapaxes(2, 3)], kernel, groups, dtype)
         x = lax.optimization_barrier(x)
         slices = [x[:, i : i + rows, a, j : j + columns, b] for i, a in taps[0] for j, b in taps[1]]
-        return _times_kernel(slices, kernel, groups)
+        return _times_kernel(slices, kernel, groups, dtype)
 
     parts = chunked(x, max(512, 2 * kernel.shape[-1]) // (rows * columns))
     outputs = lax.map(jax.checkpoint(part, prevent_cse=False), parts)
     return outputs.reshape(len(x), rows, columns, -1)
 
 
-def _times_kernel(taps: list[Array], kernel: Array, groups: int) -> Array:
+def _times_kernel(taps: list[Array], kernel: Array, groups: int, dtype: Any) -> Array:
     channels, features = kernel.shape[2:]  # the channels of one group
     if groups == 1:
         windows = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // features)
-        return windows @ kernel.reshape(-1, features)
+        return products.matmul(windows, kernel.reshape(-1, features), dtype)
     if channels == 1 and features == groups:  # depthwise
         weights = kernel.reshape(-1, 1, 1, 1, features)
         return functools.reduce(jnp.add, (tap * weights[n] for n, tap in enumerate(taps)))

@@ -1,4 +1,7 @@
-"""Float32 kernels for XLA's CPU backend. They run under shard_map, on one device's examples."""
+"""Kernels for XLA's CPU backend. They run under shard_map, on one device's examples.
+
+Activations, sums and weights are float32. Only the operands of products may be bfloat16.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,24 +14,33 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
+from vit_jax.fast import attention, products
 from vit_jax.fast.convolution import convolve
 from vit_jax.fast.layers import is_usual_layer_norm, set_field
 from vit_jax.models.layers import BatchNorm, FeatureMap, MaxPool
+from vit_jax.models.transformer import Attention
 from vit_jax.system.parallel import AXIS
 
 _COSTLY = "costly"
 KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names(_COSTLY)  # a policy for `nn.remat`
 
 
-def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+def intercept(
+    call: Callable, args: tuple, kwargs: dict, context: Any, dtype: Any = jnp.float32
+) -> Any:
+    """`dtype` is that of the products' operands."""
     layer, method, x = context.module, context.method_name, args[0] if args else None
     if not isinstance(x, jax.Array):
         return call(*args, **kwargs)
-    if (type(layer), method) in ((nn.Dense, "__call__"), (nn.Embed, "attend")):
-        y = call(x.reshape(-1, x.shape[-1]))  # the gradients of a plain matrix product are faster
-        return checkpoint_name(y.reshape(*x.shape[:-1], y.shape[-1]), _COSTLY)
-    if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
-        set_field(layer, "conv_general_dilated", _convolve)
+    if isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
+        set_field(layer, "dot_general", _costly(products.dot_general, dtype))
+    elif isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
+        set_field(layer, "conv_general_dilated", _costly(convolve, dtype))
+    elif (type(layer), method) == (nn.Embed, "attend") and layer.dtype is None:
+        numbers = ((x.ndim - 1,), (0,)), ((), ())
+        return _costly(products.dot_general, dtype)(x, layer.embedding.T, numbers)
+    elif (type(layer), method) == (Attention, "attend"):
+        return attention.attend(*args, dtype=dtype, **kwargs)
     elif type(layer) in (nn.BatchNorm, BatchNorm) and _is_usual_training(layer, *args, **kwargs):
         return _train_batch_norm(layer, x)
     elif is_usual_layer_norm(layer, *args, **kwargs) and x.dtype == jnp.float32:
@@ -42,8 +54,10 @@ def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _convolve(*args: Any, **options: Any) -> Array:
-    return checkpoint_name(convolve(*args, **options), _COSTLY)
+def _costly(function: Callable[..., Array], dtype: Any) -> Callable[..., Array]:
+    return lambda *args, **options: checkpoint_name(
+        function(*args, dtype=dtype, **options), _COSTLY
+    )
 
 
 def _is_usual_training(

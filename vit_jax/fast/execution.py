@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,8 @@ class Execution:
     """The defaults run the plain model."""
 
     layout: Layout = dataclasses.field(default_factory=Layout)
-    dtype: Any = jnp.float32  # of products and activations; weights and statistics stay float32
+    dtype: Any = jnp.float32  # of training's products; weights and statistics stay float32
+    evaluation_dtype: Any = jnp.float32
     remat: Literal["none", "cheap", "all"] = "none"  # what a block recomputes in the backward pass
     examples_apart: bool = True  # see `Family.treats_examples_apart`
     per_device: bool = False  # under shard_map, with the CPU's kernels
@@ -39,12 +41,16 @@ class Execution:
     cudnn: bool = False
     compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def precision(self) -> str:
+        return jnp.dtype(self.dtype).name
+
     def micro_batches(self, examples: int) -> int:
         return part_count(examples, self.micro_batch)
 
     def apply(self, network: nn.Module, variables: Tree, *inputs: Any, **options: Any) -> Any:
         """Evaluates: `network.apply(variables, *inputs, train=False, **options)`."""
-        with _intercepting(*self._interceptors()):
+        with _intercepting(*self._interceptors(self.evaluation_dtype)):
             return network.apply(variables, *inputs, train=False, **options)
 
     def train(
@@ -55,7 +61,8 @@ class Execution:
         Args:
           seeds: one for each example, for dropout.
         """
-        interceptors, keys = [*self._interceptors(), layers.batch_axis(self.per_device)], {}
+        interceptors = [*self._interceptors(self.dtype), layers.batch_axis(self.per_device)]
+        keys = {}
         if self.examples_apart:
             interceptors.append(dropout.from_seeds(seeds))
         else:
@@ -67,33 +74,36 @@ class Execution:
         with _intercepting(*interceptors):
             return network.apply(variables, *inputs, train=True, rngs=keys, mutable=mutable)
 
-    def _interceptors(self) -> Iterator[Callable]:
+    def _interceptors(self, dtype: Any) -> Iterator[Callable]:
         if self.layout.first_token_only:
             yield layers.first_token_only(self.layout.first_token_only)
-        if self.dtype != jnp.float32:
-            yield layers.in_dtype(self.dtype, but=self.layout.head)
         if self.per_device:
-            yield cpu.intercept
+            yield functools.partial(cpu.intercept, dtype=dtype)
+        elif dtype != jnp.float32:  # the activations take it too
+            yield layers.in_dtype(dtype, but=self.layout.head)
         if self.cudnn:
             yield gpu.intercept
 
 
 def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> Execution:
-    platform = parallel.platform(mesh)
     if dtype == "auto":
-        capability = float(getattr(mesh.devices.flat[0], "compute_capability", 8))
-        dtype = "float32" if platform == "cpu" or capability < 8 else "bfloat16"
+        dtype = "bfloat16" if _gains_from_bfloat16(card, mesh) else "float32"
     execution = Execution(
-        card.layout, jnp.dtype(dtype), "all" if remat else "none", card.treats_examples_apart
+        card.layout,
+        jnp.dtype(dtype),
+        remat="all" if remat else "none",
+        examples_apart=card.treats_examples_apart,
     )
-    if platform != "cpu":
+    if parallel.platform(mesh) != "cpu":
         cudnn = dtype == "bfloat16" and gpu.has_cudnn_attention(mesh)
-        return dataclasses.replace(execution, cudnn=cudnn)
-    if dtype != "float32" or not execution.examples_apart:
+        return dataclasses.replace(execution, evaluation_dtype=execution.dtype, cudnn=cudnn)
+    if not execution.examples_apart:
         return execution
 
     # The default schedule starts every independent operation early, which doubles the memory.
     options: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    if "avx512_bf16" in runtime.cpu_features():  # older AVX-512 cores slow down on wide vectors
+        options["xla_cpu_prefer_vector_width"] = 512
     if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
@@ -104,6 +114,14 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
         micro_batch=_micro_batch(card),
         compiler_options=options,
     )
+
+
+def _gains_from_bfloat16(card: Card, mesh: Mesh) -> bool:
+    if parallel.platform(mesh) != "cpu":
+        return float(getattr(mesh.devices.flat[0], "compute_capability", 8)) >= 8
+    has_instructions = bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_features())
+    is_alone = jax.process_count() == 1  # hosts with different CPUs must not choose differently
+    return has_instructions and is_alone and card.treats_examples_apart
 
 
 def _micro_batch(card: Card) -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from vit_jax.models.transformer import Attention, Heads, Mask
+from vit_jax.models.transformer import Attention, Bias, Heads, Mask
 from vit_jax.system import parallel
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,12 @@ def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
     return _attend(*args[:3]) if is_attention and _suits(*args) else call(*args, **kwargs)
 
 
-def _suits(query: Heads, key: Heads, value: Heads, mask: Mask | None) -> bool:
+def _suits(
+    query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None = None
+) -> bool:
     """cuDNN raises on what it cannot do, such as a mask with an odd length."""
-    size = query.shape[-1]
-    return mask is None and size % 8 == 0 and size <= 128 and query.shape == key.shape
+    size, is_plain = query.shape[-1], mask is None and bias is None
+    return is_plain and size % 8 == 0 and size <= 128 and query.shape == key.shape
 
 
 def _attend(query: Heads, key: Heads, value: Heads) -> Heads:

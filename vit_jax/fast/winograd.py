@@ -9,7 +9,9 @@ matrix products. The transforms are written as broadcast multiply-adds, one axis
 XLA turns into single vectorised loops; a few images go through at once, to stay in cache.
 """
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from vit_jax.fast.chunks import chunked
+from vit_jax.fast.products import product
 from vit_jax.models.layers import FeatureMap
 
 Tiles = Float[Array, "36 _tiles _channels"]
@@ -25,39 +28,46 @@ Tiles = Float[Array, "36 _tiles _channels"]
 
 def _powers(count: int) -> np.ndarray:
     """Evaluates a polynomial of `count` terms at five points and at infinity."""
-    points = np.array([0, 1, -1, 0.5, -2])  # these round less than the usual 0, +-1, +-2
+    points = np.array([0, 4, -4, 9, -9]) / 6  # less than half the rounding error of 0, +-1, +-2
     return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
 
 _A, _G, _BT = (m.astype(np.float32) for m in (_powers(4), _powers(3), np.linalg.inv(_powers(6)).T))
 
 
-def _forward(x: FeatureMap, kernel: Float[Array, "3 3 i o"]) -> FeatureMap:
+@functools.partial(jax.jit, static_argnums=2)
+def _forward(x: FeatureMap, kernel: Float[Array, "3 3 i o"], dtype: Any) -> FeatureMap:
     """Stride 1, padding 1."""
-    filters = _transform(_G, kernel)
+    filters = _transform(_G, kernel).astype(dtype)
     parts = _split(x, kernel)
-    y = lax.map(lambda part: _outputs(_overlapping_tiles(part) @ filters, part.shape), parts)
-    return y.reshape(*x.shape[:3], -1)
+
+    def one(x: FeatureMap) -> FeatureMap:
+        return _outputs(
+            product("pti,pio->pto", _overlapping_tiles(x, dtype), filters, dtype), x.shape
+        )
+
+    return lax.map(one, parts).reshape(*x.shape[:3], -1)
 
 
-def _backward(saved: tuple[Array, Array], dy: FeatureMap) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(dtype: Any, saved: tuple[Array, Array], dy: FeatureMap) -> tuple[Array, Array]:
     """dx is dy convolved with the mirrored kernel, and the same tiles of dy give the kernel's."""
     x, kernel = saved
-    filters = _transform(_G[:, ::-1], kernel)
+    filters = _transform(_G[:, ::-1], kernel).astype(dtype)
 
     def one(total: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
         x, dy = parts
-        tiles = _overlapping_tiles(dy)
-        total += jnp.einsum("pti,pto->pio", _plain_tiles(x), tiles)
-        return total, _outputs(jnp.einsum("pto,pio->pti", tiles, filters), dy.shape)
+        tiles = _overlapping_tiles(dy, dtype)
+        total += product("pti,pto->pio", _plain_tiles(x, dtype), tiles, dtype)
+        return total, _outputs(product("pto,pio->pti", tiles, filters, dtype), dy.shape)
 
     zero = jnp.zeros((36, *kernel.shape[2:]))
     total, dx = lax.scan(one, zero, (_split(x, kernel), _split(dy, kernel)))
     return dx.reshape(x.shape), _transform(_G.T[::-1], total).reshape(kernel.shape)
 
 
-conv3x3 = jax.custom_vjp(_forward)
-conv3x3.defvjp(jax.jit(lambda x, kernel: (_forward(x, kernel), (x, kernel))), jax.jit(_backward))
+conv3x3 = jax.custom_vjp(_forward, nondiff_argnums=(2,))
+conv3x3.defvjp(lambda x, kernel, dtype: (_forward(x, kernel, dtype), (x, kernel)), _backward)
 
 
 def _split(x: FeatureMap, kernel: Array) -> Array:
@@ -66,20 +76,30 @@ def _split(x: FeatureMap, kernel: Array) -> Array:
     return chunked(x, tiles // (_count(x.shape[1]) * _count(x.shape[2])))
 
 
-def _overlapping_tiles(x: FeatureMap) -> Tiles:
+def _overlapping_tiles(x: FeatureMap, dtype: Any) -> Tiles:
     """B^T d B, for the 6x6 tiles d that start every 4 pixels."""
     x = lax.optimization_barrier(_pad(x, 1))
     for axis in (1, 3):  # each pass puts a new axis first
         stop = x.shape[axis] - 5
-        x = _combine(_BT, [lax.slice_in_dim(x, j, j + stop, 4, axis) for j in range(6)], axis // 2)
+        x = _combine(
+            _BT,
+            [lax.slice_in_dim(x, j, j + stop, 4, axis) for j in range(6)],
+            axis // 2,
+            dtype if axis == 3 else x.dtype,
+        )
     return x.reshape(36, -1, x.shape[-1])
 
 
-def _plain_tiles(x: FeatureMap) -> Tiles:
+def _plain_tiles(x: FeatureMap, dtype: Any) -> Tiles:
     """A d A^T, for the 4x4 tiles d."""
     x = lax.optimization_barrier(_pad(x, 0))
     for axis in (1, 3):
-        x = _combine(_A, [lax.slice_in_dim(x, j, None, 4, axis) for j in range(4)], axis // 2)
+        x = _combine(
+            _A,
+            [lax.slice_in_dim(x, j, None, 4, axis) for j in range(4)],
+            axis // 2,
+            dtype if axis == 3 else x.dtype,
+        )
     return x.reshape(36, -1, x.shape[-1])
 
 
@@ -98,11 +118,15 @@ def _transform(matrix: np.ndarray, x: Array) -> Array:
     return flat.reshape(-1, *x.shape[-2:])
 
 
-def _combine(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
+def _combine(
+    matrix: np.ndarray, parts: Sequence[Array], axis: int, dtype: Any = jnp.float32
+) -> Array:
     """out[i] = sum over j of matrix[i, j] * parts[j], with i as a new axis at `axis`."""
     shape = [-1 if n == axis else 1 for n in range(parts[0].ndim + 1)]
     terms = [matrix[:, j].reshape(shape) * lax.expand_dims(p, [axis]) for j, p in enumerate(parts)]
-    return lax.optimization_barrier(sum(terms[1:], terms[0]))  # fusing two passes repeats work
+    return lax.optimization_barrier(
+        sum(terms[1:], terms[0]).astype(dtype)
+    )  # fusing two passes repeats work
 
 
 def _pad(x: FeatureMap, border: int) -> FeatureMap:

@@ -34,7 +34,7 @@ def decode_step(
         if method == "positions":
             return call(length)[position][None]
         if method == "attend" and path[-1:] == ("attention",):
-            query, *newest, _ = args
+            query, *newest = args[:3]
             blank = jnp.zeros_like(query, shape=(len(query), length, *query.shape[2:]))
             stored = zip(past.get(path, (blank, blank)), newest, strict=True)
             past[path] = tuple(old.at[:, position].set(new[:, 0]) for old, new in stored)

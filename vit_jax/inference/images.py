@@ -1,6 +1,7 @@
 """An image model's logits and features."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -41,10 +42,18 @@ class ImageRunner(Runner):
 class FrozenBackbone(ImageRunner):
     """For a model of which only the head changes: each image's features are computed once."""
 
+    def for_training(self) -> "FrozenBackbone":
+        """One whose features come from products in training's precision."""
+        if self.execution.evaluation_dtype == self.execution.dtype:
+            return self
+        quick = FrozenBackbone(self.card, self.mesh)
+        quick.execution = dataclasses.replace(self.execution, evaluation_dtype=self.execution.dtype)
+        return quick
+
     def features(self, variables: Tree, source: Source) -> tuple[np.ndarray, np.ndarray]:
         """Returns the features and the labels of all the examples."""
         features, labels = list[np.ndarray](), np.zeros(len(source), np.int32)
-        cache = FeatureCache(self.card, variables, str(self.execution.dtype))
+        cache = FeatureCache(self.card, variables, jnp.dtype(self.execution.evaluation_dtype).name)
         with (
             contextlib.closing(cache),
             terminal.progress_bar("Features", len(source), " images") as bar,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import flax.linen as nn
@@ -10,10 +11,12 @@ from jaxtyping import Array, Bool, Float
 
 from vit_jax.config.parsing import Count, FieldError, Fraction, Layers, Positive, Width
 from vit_jax.models.layers import ACTIVATIONS, Activation
+from vit_jax.models.locality import Locality, NeighbourMixing, RelativeBias, rotate
 
 Tokens = Float[Array, "batch _length _width"]
 Heads = Float[Array, "batch _length heads size"]
 Mask = Bool[Array, "#batch #heads #queries _keys"]
+Bias = Float[Array, "heads _queries _keys"]
 
 Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.xavier_uniform())
 LayerNorm = functools.partial(nn.LayerNorm, use_fast_variance=False)
@@ -45,10 +48,12 @@ class Memory(NamedTuple):
 
 
 def attention_weights(
-    query: Heads, key: Heads, mask: Mask | None = None
+    query: Heads, key: Heads, mask: Mask | None = None, bias: Bias | None = None
 ) -> Float[Array, "batch heads queries keys"]:
     """softmax(QKᵀ / √d), over the keys that `mask` allows."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key).astype(jnp.float32) / query.shape[-1] ** 0.5
+    if bias is not None:
+        scores += bias[None]
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)  # finite, so a fully masked row gives no NaN
     return nn.softmax(scores).astype(query.dtype)
@@ -58,6 +63,7 @@ class Attention(nn.Module):
     """Each token of `x` gathers from the tokens of `context`, in several heads side by side."""
 
     heads: int
+    locality: Locality = Locality()
 
     @nn.compact
     def __call__(self, x: Tokens, context: Tokens, mask: Mask | None = None) -> Tokens:
@@ -66,20 +72,37 @@ class Attention(nn.Module):
         key = Dense(width, name="key")(context)
         value = Dense(width, name="value")(context)
         query, key, value = (y.reshape(*y.shape[:2], self.heads, -1) for y in (query, key, value))
-        return Dense(width, name="out")(self.attend(query, key, value, mask).reshape(x.shape))
+        query, key, bias = self.located(query, key)
+        return Dense(width, name="out")(self.attend(query, key, value, mask, bias).reshape(x.shape))
 
-    def attend(self, query: Heads, key: Heads, value: Heads, mask: Mask | None) -> Heads:
+    def attend(
+        self, query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None = None
+    ) -> Heads:
         """softmax(QKᵀ / √d) V, in each head."""
-        return jnp.einsum("bhqk,bkhd->bqhd", attention_weights(query, key, mask), value)
+        return jnp.einsum("bhqk,bkhd->bqhd", attention_weights(query, key, mask, bias), value)
+
+    @nn.nowrap
+    def located(self, query: Heads, key: Heads) -> tuple[Heads, Heads, Bias | None]:
+        """Applies rotary positions and finds the relative biases, if the model has them."""
+        grid, bias = self.locality.grid, None
+        first = key.shape[1] - math.prod(grid)
+        if self.locality.rotary:
+            query, key = rotate(query, grid, first), rotate(key, grid, first)
+        if self.locality.relative_bias:
+            bias = RelativeBias(grid, self.heads, name="relative")(first)[:, : query.shape[1]]
+        return query, key, bias
 
 
 class FeedForward(nn.Module):
     config: TransformerConfig
+    locality: Locality = Locality()
 
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
         config = self.config
         x = Dense(config.mlp_dim or 4 * config.width, name="up")(x)
+        if self.locality.mlp_conv:
+            x = NeighbourMixing(self.locality.grid, name="mixing")(x)
         x = ACTIVATIONS[config.activation](x)
         x = nn.Dropout(config.dropout, name="dropout")(x, deterministic=not train)
         return Dense(config.width, name="down")(x)
@@ -97,13 +120,14 @@ class Block(nn.Module):
 
     config: TransformerConfig
     skip_rate: float = 0.0  # of stochastic depth
+    locality: Locality = Locality()
 
     @nn.compact
     def __call__(
         self, z: Tokens, mask: Mask | None = None, memory: Memory | None = None, *, train: bool
     ) -> Tokens:
         y = self.norm(z, "attention_norm", when=("pre", "mixed"))
-        y = Attention(self.config.heads, name="attention")(y, y, mask)
+        y = Attention(self.config.heads, self.locality, name="attention")(y, y, mask)
         z = self.add(z, y, "attention", train)
 
         if memory is not None:
@@ -112,7 +136,7 @@ class Block(nn.Module):
             z = self.add(z, y, "cross_attention", train)
 
         y = self.norm(z, "mlp_norm", when=("pre",))
-        y = FeedForward(self.config, name="mlp")(y, train=train)
+        y = FeedForward(self.config, self.locality, name="mlp")(y, train=train)
         return self.add(z, y, "mlp", train)
 
     @nn.nowrap
@@ -135,6 +159,7 @@ class Stack(nn.Module):
     """`config.depth` blocks. Pre-norm ones leave a sum, so a last LayerNorm follows."""
 
     config: TransformerConfig
+    locality: Locality = Locality()
 
     @nn.compact
     def __call__(
@@ -143,5 +168,6 @@ class Stack(nn.Module):
         config = self.config
         for index in range(config.depth):
             skip_rate = config.stochastic_depth * index / max(config.depth - 1, 1)
-            z = Block(config, skip_rate, name=f"block{index}")(z, mask, memory, train=train)
+            block = Block(config, skip_rate, self.locality, name=f"block{index}")
+            z = block(z, mask, memory, train=train)
         return LayerNorm(config.epsilon, name="norm")(z) if config.norm_placement == "pre" else z

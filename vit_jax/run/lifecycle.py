@@ -47,7 +47,8 @@ def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[st
       began: when this invocation did, by `time.monotonic`.
     """
     card, method = job.task.runner.card, job.method
-    with run.claimed(job.config, card, job.splits.fingerprints(), job.code):
+    precision = job.task.runner.execution.precision
+    with run.claimed(job.config, card, job.splits.fingerprints(), job.code, precision):
         saved = run.checkpoints.load_newest_whole(method.shapes._asdict())
         result = run.result() if saved and saved.step == method.total_steps else None
         if hosts.any_of(result is None):
@@ -102,6 +103,7 @@ def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[st
         **{f"test_{name}": value for name, value in scores.items()},
         "parameters": runner.card.parameters,
         "devices": parallel.describe(runner.mesh),
+        "precision": runner.execution.precision,
         "jax_version": jax.__version__,
         f"val_{job.task.validation_metric.name}": progress.val_score,
         "best_step": progress.best_step,

@@ -32,7 +32,7 @@ def introduce(job: Job, run: Run) -> None:
 
 def device_line(config: Config, runner: Runner) -> str:
     devices = parallel.describe(runner.mesh) + ", state sharded" * (config.sharding == "fsdp")
-    return f"Device    {devices}, {runner.execution.dtype}, jax {jax.__version__}"
+    return f"Device    {devices}, {runner.execution.precision}, jax {jax.__version__}"
 
 
 def model_line(config: Config, runner: Runner) -> str:

@@ -54,10 +54,12 @@ class Run:
         data = record.get("data")
         if not isinstance(data, dict) or not data.keys() >= {"train", "val", "test"}:
             raise Damaged(f"{path} is damaged: its `data` is missing. Restore it from a copy.")
+        if record.get("precision", "float32") not in ("float32", "bfloat16"):
+            raise Damaged(f"{path} is damaged: its `precision` is unknown. Restore it from a copy.")
         return record
 
-    def has_legacy_splits(self) -> bool:
-        """Whether the run has begun on data that was read by the rules of format version 1."""
+    def is_of_version_1(self) -> bool:
+        """Whether the run has begun by that format's rules for reading data and counting FLOPs."""
         return self.exists() and self.has_begun() and self.record()["format_version"] == 1
 
     def card(self) -> Card:
@@ -106,20 +108,26 @@ class Run:
 
     @contextlib.contextmanager
     def claimed(
-        self, config: Config, card: Card, data: Mapping[str, str], code: Mapping[str, str]
+        self,
+        config: Config,
+        card: Card,
+        data: Mapping[str, str],
+        code: Mapping[str, str],
+        precision: str,
     ) -> Iterator[None]:
         """Owns the folder while the block runs, for a new run or the same one again.
 
         Args:
           data: the fingerprint of each split.
           code: the fingerprint of each argument that the user's own code came in by.
+          precision: that of training's products.
         """
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 if hosts.is_lead():
                     stack.enter_context(self._locked())
                     self.require_config(config)
-                    self._begin(config, card, data, code)
+                    self._begin(config, card, data, code, precision)
             with hosts.together():
                 if not hosts.is_lead():
                     self._require_same_as_lead(config, data)
@@ -190,13 +198,19 @@ class Run:
         return "; ".join(f"{n} was {old[n]}, and is {data[n]}" for n in data if old[n] != data[n])
 
     def _begin(
-        self, config: Config, card: Card, data: Mapping[str, str], code: Mapping[str, str]
+        self,
+        config: Config,
+        card: Card,
+        data: Mapping[str, str],
+        code: Mapping[str, str],
+        precision: str,
     ) -> None:
         crc32 = checksum(canonical(as_record(card)))
         if not self.has_begun():
             record = {
                 "data": data,
                 "code": code,
+                "precision": precision,
                 "card_crc32": crc32,
                 "parameters": card.parameters,
             }

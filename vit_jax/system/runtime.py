@@ -29,6 +29,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The words of Linux's description of the CPU, such as `avx2`. Empty on other systems."""
+    info = Path("/proc/cpuinfo")
+    return frozenset(info.read_text().split() if info.exists() else ())
+
+
 def require_memory(needed: int, what: str, cure: str) -> None:
     """Refuses at once what would otherwise fill this machine's memory."""
     if hasattr(os, "sysconf"):

@@ -1,9 +1,11 @@
 """The steps of a run on images: how many there are, their batches, and what they cost."""
 
+import copy
 import logging
 import math
 import operator
 from collections.abc import Iterator
+from typing import Self
 
 import flax.errors
 import jax
@@ -27,12 +29,20 @@ class ImageSchedule:
         flops = _flops_by_resolution(card, [_scaled(card, s) for s in config.augment.scales])
         self.resolutions = [resolution for resolution, _ in flops]
         self._costs = [3 * config.batch * count for _, count in flops]
+
+    @property
+    def total_steps(self) -> int:
+        config = self.config
         if config.total_steps:
-            self.total_steps = config.total_steps
-        elif config.total_flops:
-            self.total_steps = count_steps(config.total_flops // sum(self._costs) * len(flops))
-        else:
-            self.total_steps = count_steps(config.epochs * examples / config.batch)
+            return config.total_steps
+        if config.total_flops:
+            return count_steps(config.total_flops // sum(self._costs) * len(self._costs))
+        return count_steps(config.epochs * self.examples / config.batch)
+
+    def with_overhead(self, flops: int) -> Self:
+        charged = copy.copy(self)
+        charged._costs = [cost + flops for cost in self._costs]
+        return charged
 
     def resolution_at(self, step: int) -> Resolution:
         share = ((step + 1) * len(self.resolutions) - 1) // self.total_steps

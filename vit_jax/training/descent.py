@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import optax
 from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch
 from vit_jax.inference.runner import Runner
-from vit_jax.models.tracing import Tree
+from vit_jax.models.card import Card
+from vit_jax.models.tracing import Tree, count_flops
 from vit_jax.system import parallel, runtime
 from vit_jax.system.errors import UserError
 from vit_jax.training import layerwise
@@ -26,12 +27,17 @@ from vit_jax.training.step import Objective, train_step
 class Schedule(Protocol):
     """How many steps a run takes, and what they cost. It follows from sizes alone."""
 
-    total_steps: int
     examples: int  # in the training split
     unit: str  # what they are called
 
+    @property
+    def total_steps(self) -> int: ...
+
     def flops(self, steps: int) -> int:
         """Of the first `steps` steps: the plain forward pass, and twice that for the backward."""
+
+    def with_overhead(self, flops: int) -> Self:
+        """The same, with each step costing this much more. A budget then buys fewer steps."""
 
     def largest_batch(self) -> Batch:
         """The shapes of the batch that takes the most memory."""
@@ -40,6 +46,21 @@ class Schedule(Protocol):
 class Feed(Schedule, Protocol):
     def batches(self, start: int) -> Iterator[Batch]:
         """On the devices, from step `start` on."""
+
+
+S = TypeVar("S", bound=Schedule)
+
+
+def with_optimizer(
+    schedule: S, config: Config, card: Card, own: optax.GradientTransformation | None = None
+) -> S:
+    """Charges each step for the optimizer's matrix products, such as Muon's."""
+    if own is None and config.optimizer.name != "muon":
+        return schedule
+    optimizer = make_optimizer(config, card.layout, schedule.total_steps, own)
+    params = layerwise.split(card.shapes["params"], card.layout, config.finetune)[0]
+    flops = count_flops(lambda x: optimizer.update(x, optimizer.init(x), x), params)
+    return schedule.with_overhead(flops)
 
 
 class Trainer:

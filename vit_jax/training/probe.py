@@ -30,7 +30,7 @@ class LinearProbe:
         initialize: Callable[[Tree], Tree],
         class_weights: np.ndarray | None = None,
     ) -> None:
-        self._runner, self._splits, self._initialize = runner, splits, initialize
+        self._runner, self._splits, self._initialize = runner.for_training(), splits, initialize
         self._class_weights, self._chosen = class_weights, Row()
         self.shapes = TrainState.of(runner.card.shapes)
         self.shardings = parallel.replicated(runner.mesh)

@@ -29,8 +29,8 @@ def inspect(
     logits, calls = record(apply, lambda path, method: path in layout.blocks or method == "attend")
     blocks = [calls[*path, "__call__"] for path in layout.blocks]
     heads = [calls[*path, "attention", "attend"].inputs for path in layout.blocks]
-    query, key, value = (jnp.concatenate(layers) for layers in zip(*heads, strict=True))
-    attention = attention_weights(query, key)
+    query, key, value = (jnp.concatenate([layer[n] for layer in heads]) for n in range(3))
+    attention = jnp.concatenate([attention_weights(q, k, None, *bias) for q, k, _, *bias in heads])
     return {
         "logits": logits[0],
         "tokens": jnp.concatenate([blocks[0].inputs[0], *(block.output for block in blocks)]),

@@ -4,13 +4,13 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import flax.linen as nn
 import numpy as np
 from jaxtyping import Array
 
-from vit_jax.config.parsing import Count, FieldError, NonNegative, Width
+from vit_jax.config.parsing import Count, FieldError, NonNegative, Rule, Width
 from vit_jax.models import positions, stems
 from vit_jax.models.family import HeatMap, ImageFamily, Layout, Size, Weights, block_outputs
 from vit_jax.models.tracing import Layer, Tree
@@ -43,6 +43,10 @@ class ViTConfig(TransformerConfig, ImageFamily):
     init: Literal["standard", "mimetic"] = "standard"
     local_init: NonNegative = 0.0  # how strongly each head starts out looking at one neighbour
     whiten: bool = False  # start the patch embedding as a whitening of the training patches
+    patch_overlap: Annotated[int, Rule(lambda x: 0 <= x <= 64, "from 0 to 64")] = 0  # on each side
+    rotary: bool = False  # this and the next two are in ../locality.py
+    relative_bias: bool = False
+    mlp_conv: bool = False
 
     title = "ViT"
     block_types = (Block,)
@@ -97,7 +101,7 @@ class ViTConfig(TransformerConfig, ImageFamily):
 
     def layout(self, layers: Sequence[Layer]) -> Layout:
         layout = dataclasses.replace(super().layout(layers), fixed=(stems.WHITENING,))
-        if self.pool != "token":
+        if self.pool != "token" or self.mlp_conv:
             return layout
         last = layout.blocks[-1]  # its keys and values still come from every token
         names = ("attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")

@@ -23,7 +23,7 @@ def initial_weights(config: "ViTConfig", images: np.ndarray, seed: int) -> Weigh
     if config.stem == "conv":
         weights["whitening/filters"] = whitening_filters(images)
     elif config.whiten:
-        patch = config.patch_for(*size)
+        patch = config.patch_for(*size) + 2 * config.patch_overlap
         weights["embedding/kernel"] = _whitened_embedding(images, patch, config.width, random)
     if config.init == "mimetic":
         weights |= _mimetic(config, config.grid_for(*size), random)

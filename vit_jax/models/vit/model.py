@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from vit_jax.models import positions
 from vit_jax.models.layers import ACTIVATIONS, FeatureMap
+from vit_jax.models.locality import Locality
 from vit_jax.models.stems import ConvUnit, Whitening
 from vit_jax.models.transformer import Dense, Stack
 
@@ -34,7 +35,8 @@ class ViT(nn.Module):
             z = z + table[None].astype(z.dtype)
         z = nn.Dropout(config.dropout, name="dropout")(z, deterministic=not train)
 
-        z = Stack(config, name="encoder")(z, train=train)
+        locality = Locality((rows, columns), config.rotary, config.relative_bias, config.mlp_conv)
+        z = Stack(config, locality, name="encoder")(z, train=train)
 
         y = z[:, 0] if config.has_class_token else z.mean(axis=1)
         if config.pool == "both":
@@ -48,7 +50,8 @@ class ViT(nn.Module):
         """One vector per patch. A convolution with a stride of its size is a linear map of each."""
         config = self.config
         if config.stem == "patches":
-            return nn.Conv(config.width, (patch, patch), patch, "VALID", name="embedding")(x)
+            side, margin = patch + 2 * config.patch_overlap, config.patch_overlap
+            return nn.Conv(config.width, (side, side), patch, margin, name="embedding")(x)
         x = ACTIVATIONS[config.activation](Whitening(name="whitening")(x))
         for index, width in enumerate((*config.stem_widths, config.width)):
             pool = 2**index < patch

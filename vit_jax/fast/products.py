@@ -1,0 +1,56 @@
+"""Matrix products from bfloat16 operands, with float32 sums and results."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+_NARROW = 32  # below this many inputs or outputs, rounding costs more time than it saves
+
+
+def product(spec: str, a: Array, b: Array, dtype: Any) -> Array:
+    """`jnp.einsum` on operands that are rounded to `dtype`. Its gradient is not made for speed."""
+    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def matmul(x: Array, kernel: Array, dtype: Any) -> Array:
+    """`x @ kernel` for two matrices. The gradients' products take `dtype` too."""
+    if dtype == jnp.float32 or min(kernel.shape) < _NARROW:
+        return x @ kernel
+    return _matmul(x, kernel, dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _matmul(x: Array, kernel: Array, dtype: Any) -> Array:
+    return _forward(x, kernel, dtype)[0]
+
+
+def _forward(x: Array, kernel: Array, dtype: Any) -> tuple[Array, tuple]:
+    x, kernel = x.astype(dtype), kernel.astype(dtype)
+    return product("ni,io->no", x, kernel, dtype), (x, kernel)
+
+
+def _backward(dtype: Any, saved: tuple, dy: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    return product("no,io->ni", dy, kernel, dtype), product("ni,no->io", x, dy, dtype)
+
+
+_matmul.defvjp(_forward, _backward)
+
+
+def dot_general(x: Array, kernel: Array, numbers: Any, *, dtype: Any, **options: Any) -> Array:
+    """Stands in for `lax.dot_general` in `nn.Dense` and `nn.DenseGeneral`.
+
+    It flattens both operands, because the gradients of a plain matrix product are faster.
+    """
+    (ours, theirs), (batch, _) = numbers
+    kept, summed = x.ndim - len(ours), len(ours)
+    is_usual = (*ours, *theirs) == (*range(kept, x.ndim), *range(summed)) and not batch
+    if not is_usual or options.get("precision") or not x.dtype == kernel.dtype == jnp.float32:
+        return jax.lax.dot_general(x, kernel, numbers, **options)
+    inputs, features = math.prod(kernel.shape[:summed]), kernel.shape[summed:]
+    y = matmul(x.reshape(-1, inputs), kernel.reshape(inputs, math.prod(features)), dtype)
+    return y.reshape(*x.shape[:kept], *features)

@@ -1,0 +1,84 @@
+"""Optional ways to tell a Transformer's blocks that their tokens are a grid of patches.
+
+A class token comes before the patches. It has no place in the grid, so none of them changes it.
+"""
+
+import dataclasses
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from vit_jax.models.positions import Grid
+
+REACH = 7  # patches that are farther apart, along an axis, share the bias of this distance
+
+
+@dataclasses.dataclass(frozen=True)
+class Locality:
+    """The defaults leave a block as it is in the textbook."""
+
+    grid: Grid = (0, 0)
+    rotary: bool = False
+    relative_bias: bool = False
+    mlp_conv: bool = False
+
+
+def rotate(x: Float[Array, "batch length heads size"], grid: Grid, first: int) -> Array:
+    """Rotary positions (Su et al., 2021) in two dimensions, on the last half of each head.
+
+    Each pair of features turns by an angle that grows along its own direction in the image, so the
+    product of a query and a key depends on their offset alone. The directions are a golden angle
+    apart (Jerry Xiong, 2025), which spreads any number of them evenly.
+
+    Args:
+      first: how many tokens come before the patches.
+    """
+    length, heads, size = x.shape[1:]
+    pairs = size // 4
+    rates = np.geomspace(0.15, 1.5, pairs)  # in radians per patch
+    directions = np.pi * (5**0.5 - 1) / 2 * np.arange(heads * pairs).reshape(heads, pairs)
+    rows, columns = np.mgrid[: grid[0], : grid[1]].reshape(2, -1, 1, 1)
+    angles = rates * (columns * np.cos(directions) + rows * np.sin(directions))
+    angles = np.pad(angles, ((first, 0), (0, 0), (0, 0)))[None, :length]
+    cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (np.cos, np.sin))
+    kept, a, b = x[..., : size - 2 * pairs], x[..., -2 * pairs : -pairs], x[..., size - pairs :]
+    return jnp.concatenate([kept, a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+
+class RelativeBias(nn.Module):
+    """A learned score for each head and each offset between two patches (Liu et al., 2021)."""
+
+    grid: Grid
+    heads: int
+
+    @nn.compact
+    def __call__(self, first: int) -> Float[Array, "heads queries keys"]:
+        side = 2 * REACH + 1
+        table = self.param("table", nn.initializers.zeros, (self.heads, side, side))
+        rows, columns = (np.eye(side, dtype=np.float32)[_offsets(count)] for count in self.grid)
+        bias = jnp.einsum("hij,pqi,rsj->hprqs", table, rows, columns)  # a lookup, as products
+        bias = bias.reshape(self.heads, math.prod(self.grid), -1)
+        return jnp.pad(bias, ((0, 0), (first, 0), (first, 0)))
+
+
+def _offsets(count: int) -> np.ndarray:
+    """[query, key]: the table's index for the key's place less the query's, along one axis."""
+    places = np.arange(count)
+    return (places[None] - places[:, None]).clip(-REACH, REACH) + REACH
+
+
+class NeighbourMixing(nn.Module):
+    """Adds a depthwise 3x3 convolution of the patches, as in LocalViT (Li et al., 2021)."""
+
+    grid: Grid
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length width"]:
+        batch, length, width = x.shape
+        first = length - math.prod(self.grid)
+        patches = x[:, first:].reshape(batch, *self.grid, width)
+        conv = nn.Conv(width, (3, 3), feature_group_count=width, use_bias=False, name="conv")
+        return x + jnp.pad(conv(patches).reshape(batch, -1, width), ((0, 0), (first, 0), (0, 0)))
