@@ -20,6 +20,7 @@ from benchmarks import cli_runs, workers
 from benchmarks.workers import Worker
 from vit_jax.config.loading import freeze, load_config
 
+USUAL_MODEL = {"augment.scales": "1", "model.relative_bias": "false", "optimizer.name": "adamw"}
 USUAL_RECIPE = {
     "batch": 128,
     "base_lr": 1e-3,
@@ -30,7 +31,7 @@ USUAL_RECIPE = {
 
 
 def train_torch(options: argparse.Namespace, folder: str) -> dict[str, Any]:
-    config = freeze(load_config(options.config), options.flags | {"augment.scales": "1"})
+    config = freeze(load_config(options.config), options.flags | USUAL_MODEL)
     with Worker("jax_worker", dataclasses.asdict(config)) as helper:
         job = helper.ask("for_torch", folder) | USUAL_RECIPE
         job["batch"] = config.batch if options.smoke else job["batch"]

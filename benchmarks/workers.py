@@ -24,6 +24,7 @@ SMOKE = {  # turns a ViT's config into one that trains in a second, on data that
     **{"test_split": "test[:37]", "image_size": "28", "batch": "16", "augment.scales": "1"},
     **{"model.patch_size": "7", "model.width": "16", "model.depth": "1", "model.heads": "2"},
     **{"model.mlp_dim": "16", "optimizer.name": "adamw", "augment.crop": "2"},
+    "model.relative_bias": "false",
 }
 
 

@@ -16,7 +16,7 @@ def budget(config: ConfigDict) -> None:
     config.model.update(design="pooled", depth=8, widths=(48, 128, 192), activation="gelu")
     config.augment.update(crop=2, flip="alternate", scales=(0.5, 0.75, 0.75, 1.0))
     config.optimizer.update(name="muon", muon_lr=0.1, momentum=0.7, beta2=0.99, muon_steps=3)
-    config.update(batch=256, epochs=9.8, base_lr=0.04, decay_type="linear")
+    config.update(batch=256, epochs=9.5, base_lr=0.04, decay_type="linear")
     config.update(weight_decay=0.05, label_smoothing=0.2)
 
 

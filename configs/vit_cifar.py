@@ -14,18 +14,19 @@ import vit_jax
 
 def plain(config: ConfigDict) -> None:
     config.model.update(patch_size=4, width=128, depth=5, heads=4, mlp_dim=256, pool="average")
-    config.model.update(init="mimetic", local_init=16.0, whiten=True)
+    config.model.update(init="mimetic", whiten=True, relative_bias=True, local_init=4.0)
     config.augment.update(crop=2, flip="alternate", scales=(0.5, 0.75, 0.75, 1.0))
     config.optimizer.update(name="muon", muon_lr=0.04, beta2=0.99, muon_steps=4)
-    config.update(batch=256, epochs=12.6, base_lr=4e-3, decay_type="linear")
+    config.update(batch=256, epochs=11.8, base_lr=4e-3, decay_type="linear")
     config.update(weight_decay=0.05, label_smoothing=0.1)
 
 
 def conv(config: ConfigDict) -> None:
     plain(config)
-    config.model.update(stem="conv", stem_widths=(32, 64), width=128, depth=2, local_init=0.0)
+    config.model.update(stem="conv", stem_widths=(32, 64), width=128, depth=2)
+    config.model.update(relative_bias=False, local_init=0.0)
     config.optimizer.update(muon_lr=0.05, momentum=0.8)
-    config.update(epochs=16.7, base_lr=0.01)
+    config.update(epochs=16.2, base_lr=0.01)
 
 
 def textbook(config: ConfigDict) -> None:

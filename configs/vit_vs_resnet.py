@@ -17,6 +17,7 @@ SIZES = {  # the recipes' own are shaped for 1e14 FLOPs
     "vit_cifar": {"model.width": 96, "model.depth": 4, "model.mlp_dim": 192, "batch": 128},
     "resnet_cifar": {"model.widths": (32, 64, 128), "batch": 128},
 }
+TEXTBOOK_ATTENTION = {"model.relative_bias": False, "model.local_init": 16.0}
 QUESTIONS = {
     "ViT against ResNet": ("vit", "resnet"),
     "Patch 4 against patch 8": ("vit", "vit-patch8"),
@@ -40,6 +41,7 @@ def get_config(preset: str = "default") -> ConfigDict:
         config.update(train_split="train[:48000]", val_split="train[48000:]")
         config.update(total_flops=PRESETS[preset], eval_every=100, checkpoint_every=500)
         config.augment.scales = (1.0,)  # so that the curves show the models, not the schedule
+        config.update_from_flattened_dict(TEXTBOOK_ATTENTION if name == "vit_cifar" else {})
         config.update_from_flattened_dict((SIZES[name] if preset == "default" else {}) | changes)
         return config
 

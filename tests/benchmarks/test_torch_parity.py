@@ -37,6 +37,8 @@ def _in_torch_layout(params):
 def test_same_logits_and_gradients_from_the_same_weights(name):
     """With GELU: a few of a ResNet's million ReLUs sit so near zero that rounding flips them."""
     model = dataclasses.replace(freeze(load_config(name)).model, activation="gelu")
+    if model.kind == "vit":
+        model = dataclasses.replace(model, relative_bias=False)  # which the peer lacks
     mesh = first_devices(2)
     task = task_for(card_for(model, (32, 32, 3), 10), mesh=mesh)
     network, variables, images = random_network(model, (32, 32, 3), 10, 4)

@@ -24,7 +24,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
         ViTConfig(8, 2, 2, layer_scale=True, pool="both", pre_logits=4),
         ViTConfig(8, 2, 2, norm_placement="mixed", activation="gelu_tanh", positions="sincos"),
         ViTConfig(8, 1, 2, stem="conv", stem_widths=(8,), pool="average", activation="relu"),
-        ViTConfig(8, 1, 2, patch_overlap=1, rotary=True, relative_bias=True, mlp_conv=True),
+        ViTConfig(8, 1, 2, rotary=True, relative_bias=True, mlp_conv=True),
         ResNetConfig(depth=8, widths=(4, 6, 8), shortcut="pad", norm="group"),
         ResNetConfig(depth=50, stage_blocks=(1, 1), widths=(2, 4), stem="imagenet"),
         ResNetConfig(design="pooled", depth=11, widths=(4, 4, 4), norm="layer", activation="gelu"),

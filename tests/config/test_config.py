@@ -10,6 +10,7 @@ from vit_jax import UserError, default_config, load_config
 from vit_jax.config.loading import digest, freeze, split_spec
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import Config
+from vit_jax.config.superseded import earlier_forms
 
 FIELDS = sorted(
     {
@@ -104,7 +105,9 @@ def test_any_flag_is_taken_or_refused_by_name(kind, field, text):
 
 def test_runs_of_the_first_release_keep_their_default_workdirs():
     digests = {"vit_cifar": "38d2e2", "resnet_cifar": "dc4648", "transformer_translate": "f254e8"}
-    assert {name: digest(freeze(load_config(name), {"seed": "1"})) for name in digests} == digests
+    for name, old in digests.items():
+        config = freeze(load_config(name), {"seed": "1"})
+        assert old in map(digest, (config, *earlier_forms(config)))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from vit_jax.training.gradients import differentiated, make_gradients
 MODELS = {
     "lean resnet": ResNetConfig(depth=18, stage_blocks=(1, 1), widths=(8, 12), activation="gelu"),
     "vit": ViTConfig(width=16, depth=2, heads=2, dropout=0.2, stochastic_depth=0.3),
-    "local vit": ViTConfig(16, 1, 2, patch_overlap=1, rotary=True, relative_bias=True),
+    "local vit": ViTConfig(16, 1, 2, rotary=True, relative_bias=True),
     "mixed vit": ViTConfig(width=8, depth=1, heads=2, norm_placement="mixed", layer_scale=True),
     "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), mlp_conv=True),
     "resnet": ResNetConfig(depth=8, widths=(8, 8, 12)),

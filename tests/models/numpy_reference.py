@@ -60,7 +60,7 @@ def attention(x, context, p, heads, mask=True, grid=None, rotary=False):
             qh, kh = rotated(qh, head, grid), rotated(kh, head, grid)
         scores = qh @ kh.swapaxes(1, 2) / np.sqrt(qh.shape[-1])
         if "relative" in p:
-            scores += relative_bias(p["relative"]["table"][head], grid, x.shape[1])
+            scores += relative_bias(10 * p["relative"]["table"][head], grid, x.shape[1])
         joined.append(softmax(np.where(mask, scores, -np.inf), -1) @ vh)
     return dense(np.concatenate(joined, -1), p["out"])
 
@@ -100,10 +100,8 @@ def sincos(rows, columns, width):
 def vit(images, params, config, patch):
     p, (count, height, width, _) = params["backbone"], images.shape
     corners = [(y, x) for y in range(0, height, patch) for x in range(0, width, patch)]
-    margin, side = config.patch_overlap, patch + 2 * config.patch_overlap
-    images = np.pad(images, [(0, 0), (margin, margin), (margin, margin), (0, 0)])
     flat = np.stack(
-        [images[:, y : y + side, x : x + side].reshape(count, -1) for y, x in corners], 1
+        [images[:, y : y + patch, x : x + patch].reshape(count, -1) for y, x in corners], 1
     )
     z = dense(
         flat, {**p["embedding"], "kernel": p["embedding"]["kernel"].reshape(-1, config.width)}

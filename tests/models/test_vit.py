@@ -25,7 +25,7 @@ SMALL = ViTConfig(width=16, depth=2, heads=2, mlp_dim=24, patch_size=4)
         {"norm_placement": "mixed", "activation": "relu", "positions": "sincos"},
         {"pool": "average", "positions": "sincos", "dropout": 0.5, "stochastic_depth": 0.5},
         {"positions": "none", "patch_size": 2, "sequence_length": 6},
-        {"rotary": True, "patch_overlap": 1},
+        {"rotary": True},
         {"rotary": True, "width": 14, "pool": "average"},  # heads of an odd size
         {"relative_bias": True},
         {"mlp_conv": True},
@@ -147,6 +147,14 @@ def test_local_init_points_each_head_at_its_neighbour():
     query, key, _, _ = (weights["positions"] @ kernel for kernel in _attention_kernels(weights))
     scores = np.einsum("hd,khd->hk", query[27].reshape(4, 24), key.reshape(64, 4, 24))
     assert scores.argmax(1).tolist() == [27 + 1, 27 + 8, 27 - 1, 27 - 8]
+
+
+def test_local_init_points_each_head_at_its_neighbour_through_relative_biases():
+    config = ViTConfig(width=16, depth=1, heads=4, relative_bias=True, local_init=4.0)
+    (table,) = config.initial_weights(np.zeros((1, 32, 32, 3)), 0).values()
+    scores = locality.RelativeBias((8, 8), 4).apply({"params": {"table": table}}, 0)[:, 27]
+    assert scores.argmax(1).tolist() == [27 + 1, 27 + 8, 27 - 1, 27 - 8]
+    np.testing.assert_allclose(scores.max(1), 4, rtol=1e-6)
 
 
 @given(st.integers(0, 1000))

@@ -9,6 +9,9 @@ from ml_collections import ConfigDict
 
 import vit_jax
 from tests.helpers import ROOT, assert_close, rows
+from vit_jax.api.training import digest_workdir
+from vit_jax.config.loading import digest, freeze
+from vit_jax.storage.run import Run
 
 STORED = ROOT / "tests" / "storage" / "stored"
 IMAGE = (np.arange(28 * 28) % 251).astype(np.uint8).reshape(28, 28)
@@ -39,6 +42,18 @@ def test_stored_runs_still_open_and_resume(name, tmp_path):
     assert_close(vit_jax.load(workdir).predict(IMAGE), expected["finished"], 1e-3)
     steps = [row["step"] for row in rows(workdir)]
     assert steps == sorted(set(steps))
+
+
+@pytest.mark.parametrize("name", ["vit_cifar", "vit_cifar:conv", "resnet_cifar"])
+def test_a_stored_run_keeps_its_settings_when_its_recipe_changes(name, tmp_path):
+    """recipes-v1.json holds the shipped configs as they were."""
+    old = json.loads((STORED / "recipes-v1.json").read_text())[name] | {"seed": 1}
+    workdir = shutil.copytree(STORED / "run-v1-vit", tmp_path / f"run-{digest(freeze(old))}")
+    (workdir / "config.json").write_text(json.dumps(old))
+    today, other = (freeze(vit_jax.load_config(name), {"seed": seed}) for seed in "12")
+    assert digest_workdir(today, f"{tmp_path}/run-") == workdir
+    assert Run(workdir).own_settings(today) == freeze(old)
+    assert Run(workdir).own_settings(other) == other
 
 
 @pytest.mark.core

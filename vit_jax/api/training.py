@@ -17,6 +17,7 @@ from vit_jax.api.data import open_given
 from vit_jax.api.own_code import GIVEN_DATA, Own
 from vit_jax.config.loading import digest, freeze
 from vit_jax.config.schema import Config
+from vit_jax.config.superseded import earlier_forms
 from vit_jax.data import catalog
 from vit_jax.inference.images import FrozenBackbone
 from vit_jax.models.card import Card
@@ -92,7 +93,8 @@ def run_training(
     with runtime.explaining_memory_errors():
         with hosts.together():
             workdir = os.fspath(workdir or _default_workdir(config, own))
-            config, run = located(config), Run(workdir)
+            run = Run(workdir)
+            config = run.own_settings(located(config))
             run.require_config(config)  # before any download
         with hosts.together():
             job = make_job(config, run, own)
@@ -173,4 +175,13 @@ def _default_workdir(config: Config, own: Own) -> Path:
     if any(x is not None for x in (own.model, own.data, own.optimizer, own.loss)):
         setup = set_up(config, parallel.make_mesh(), data=own.data)
         more = [setup.splits.fingerprints(), own.fingerprints(setup.card, config)]
-    return Path("runs", f"{config.model.kind}-{digest(config, *more)}")
+    return digest_workdir(config, f"runs/{config.model.kind}-", *more)
+
+
+def digest_workdir(config: Config, prefix: str, *more: object) -> Path:
+    """`prefix` and the config's digest; or an earlier recipe's, if that began a run there."""
+    earlier = (Path(prefix + digest(form, *more)) for form in earlier_forms(config))
+    today = Path(prefix + digest(config, *more))
+    return (
+        today if today.exists() else next((x for x in earlier if Run(x).is_of_version_1()), today)
+    )

@@ -28,7 +28,7 @@ def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> i
     }
     everything, failed = [pair for pairs in runs.values() for pair in pairs], []
     for one, run in everything:
-        run.require_config(located(one))
+        run.require_config(run.own_settings(located(one)))
     for number, (one, run) in enumerate(everything, start=1):
         is_done = run.exists() and run.result() is not None
         log.info(f"\nRun {number} of {len(everything)}: {run.folder.name}{', finished' * is_done}")

@@ -138,5 +138,4 @@ LATER_FIELDS: dict[str, object] = {
     **dict.fromkeys(("path_column", "label_columns", "split_column", "group_column")),
     **{"leaf_classes": False, "intensity_range": None, "model.bottleneck": None},
     **dict.fromkeys(("model.rotary", "model.relative_bias", "model.mlp_conv"), False),
-    "model.patch_overlap": 0,
 }

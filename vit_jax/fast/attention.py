@@ -40,15 +40,16 @@ def _forward(
         scores = jnp.where(mask, scores, -1e30)
     weights = jnp.exp(scores - scores.max(axis=3, keepdims=True))
     weights = (weights * (1 / weights.sum(axis=3, keepdims=True))).astype(dtype)
-    out = product("bhqk,bhkd->bhqd", weights, v, dtype).swapaxes(1, 2)
-    return out, (q, k, v, weights, mask, bias)
+    out = product("bhqk,bhkd->bhqd", weights, v, dtype)
+    return out.swapaxes(1, 2), (q, k, v, weights, out, mask, bias)
 
 
 def _backward(dtype: Any, saved: tuple, d_out: Heads) -> tuple:
-    q, k, v, weights, mask, bias = saved
+    q, k, v, weights, out, mask, bias = saved
     d_out = d_out.swapaxes(1, 2).astype(dtype)
     d_weights = product("bhqd,bhkd->bhqk", d_out, v, dtype)
-    d_scores = weights * (d_weights - (weights * d_weights).sum(axis=3, keepdims=True))
+    # The weighted mean of d_weights, from arrays whose rows are a head's size and not the length.
+    d_scores = weights * (d_weights - (d_out * out).sum(axis=3, keepdims=True))
     if mask is not None:  # a row that is masked whole has even weights, whatever its scores
         d_scores = jnp.where(mask, d_scores, 0)
     d_bias = None if bias is None else d_scores.sum(axis=0)

@@ -38,6 +38,7 @@ class Execution:
     examples_apart: bool = True  # see `Family.treats_examples_apart`
     per_device: bool = False  # under shard_map, with the CPU's kernels
     micro_batch: int = 2**31  # the most examples that one device takes at a time
+    example_size: int = 1  # the numbers in the usual input, which `micro_batch` is for
     cudnn: bool = False
     compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -45,8 +46,9 @@ class Execution:
     def precision(self) -> str:
         return jnp.dtype(self.dtype).name
 
-    def micro_batches(self, examples: int) -> int:
-        return part_count(examples, self.micro_batch)
+    def micro_batches(self, inputs: Array) -> int:
+        """Smaller images and shorter sentences go in larger parts."""
+        return part_count(len(inputs), self.micro_batch * self.example_size // inputs[0].size)
 
     def apply(self, network: nn.Module, variables: Tree, *inputs: Any, **options: Any) -> Any:
         """Evaluates: `network.apply(variables, *inputs, train=False, **options)`."""
@@ -112,6 +114,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
         remat="cheap" if not remat and _has_large_maps(card) else execution.remat,
         per_device=True,
         micro_batch=_micro_batch(card),
+        example_size=card.example()[0].size,
         compiler_options=options,
     )
 

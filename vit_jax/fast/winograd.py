@@ -35,39 +35,44 @@ def _powers(count: int) -> np.ndarray:
 _A, _G, _BT = (m.astype(np.float32) for m in (_powers(4), _powers(3), np.linalg.inv(_powers(6)).T))
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def conv3x3(x: FeatureMap, kernel: Float[Array, "3 3 i o"], dtype: Any) -> FeatureMap:
+    """Stride 1, padding 1. Transforms and sums are float32, and `dtype` holds what they pass on."""
+    return _forward(x, kernel, dtype)[0]
+
+
 @functools.partial(jax.jit, static_argnums=2)
-def _forward(x: FeatureMap, kernel: Float[Array, "3 3 i o"], dtype: Any) -> FeatureMap:
-    """Stride 1, padding 1."""
-    filters = _transform(_G, kernel).astype(dtype)
-    parts = _split(x, kernel)
+def _forward(x: FeatureMap, kernel: Array, dtype: Any) -> tuple[FeatureMap, tuple]:
+    x, filters = x.astype(dtype), _filters(_G, kernel, dtype)
 
     def one(x: FeatureMap) -> FeatureMap:
-        return _outputs(
-            product("pti,pio->pto", _overlapping_tiles(x, dtype), filters, dtype), x.shape
-        )
+        tiles = _tiles(_BT, _pad(x, 1), dtype)
+        return _outputs(product("pti,pio->pto", tiles, filters, dtype), x.shape).astype(dtype)
 
-    return lax.map(one, parts).reshape(*x.shape[:3], -1)
+    y = lax.map(one, _split(x, kernel)).reshape(*x.shape[:3], -1)
+    return y.astype(jnp.float32), (x, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _backward(dtype: Any, saved: tuple[Array, Array], dy: FeatureMap) -> tuple[Array, Array]:
     """dx is dy convolved with the mirrored kernel, and the same tiles of dy give the kernel's."""
     x, kernel = saved
-    filters = _transform(_G[:, ::-1], kernel).astype(dtype)
+    filters = _filters(_G[:, ::-1], kernel, dtype)
 
     def one(total: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:
         x, dy = parts
-        tiles = _overlapping_tiles(dy, dtype)
-        total += product("pti,pto->pio", _plain_tiles(x, dtype), tiles, dtype)
-        return total, _outputs(product("pto,pio->pti", tiles, filters, dtype), dy.shape)
+        tiles = _tiles(_BT, _pad(dy, 1), dtype)
+        total += product("pti,pto->pio", _tiles(_A, _pad(x, 0), dtype), tiles, dtype)
+        dx = _outputs(product("pto,pio->pti", tiles, filters, dtype), dy.shape)
+        return total, dx.astype(dtype)
 
     zero = jnp.zeros((36, *kernel.shape[2:]))
-    total, dx = lax.scan(one, zero, (_split(x, kernel), _split(dy, kernel)))
-    return dx.reshape(x.shape), _transform(_G.T[::-1], total).reshape(kernel.shape)
+    total, dx = lax.scan(one, zero, (_split(x, kernel), _split(dy.astype(dtype), kernel)))
+    d_kernel = jnp.matmul(np.kron(_G.T[::-1], _G.T[::-1]), total.reshape(36, -1))
+    return dx.reshape(x.shape).astype(jnp.float32), d_kernel.reshape(kernel.shape)
 
 
-conv3x3 = jax.custom_vjp(_forward, nondiff_argnums=(2,))
-conv3x3.defvjp(lambda x, kernel, dtype: (_forward(x, kernel, dtype), (x, kernel)), _backward)
+conv3x3.defvjp(_forward, _backward)
 
 
 def _split(x: FeatureMap, kernel: Array) -> Array:
@@ -76,31 +81,19 @@ def _split(x: FeatureMap, kernel: Array) -> Array:
     return chunked(x, tiles // (_count(x.shape[1]) * _count(x.shape[2])))
 
 
-def _overlapping_tiles(x: FeatureMap, dtype: Any) -> Tiles:
-    """B^T d B, for the 6x6 tiles d that start every 4 pixels."""
-    x = lax.optimization_barrier(_pad(x, 1))
-    for axis in (1, 3):  # each pass puts a new axis first
-        stop = x.shape[axis] - 5
-        x = _combine(
-            _BT,
-            [lax.slice_in_dim(x, j, j + stop, 4, axis) for j in range(6)],
-            axis // 2,
-            dtype if axis == 3 else x.dtype,
-        )
-    return x.reshape(36, -1, x.shape[-1])
+def _tiles(matrix: np.ndarray, x: FeatureMap, dtype: Any) -> Tiles:
+    """M d M^T, for the tiles d that start every 4 pixels: 6x6 for B^T, and 4x4 for A.
 
+    It works across first, so that the second and larger pass runs along whole rows.
+    """
 
-def _plain_tiles(x: FeatureMap, dtype: Any) -> Tiles:
-    """A d A^T, for the 4x4 tiles d."""
-    x = lax.optimization_barrier(_pad(x, 0))
-    for axis in (1, 3):
-        x = _combine(
-            _A,
-            [lax.slice_in_dim(x, j, None, 4, axis) for j in range(4)],
-            axis // 2,
-            dtype if axis == 3 else x.dtype,
-        )
-    return x.reshape(36, -1, x.shape[-1])
+    def taps(x: Array) -> list[Array]:
+        side = matrix.shape[1]
+        return [lax.slice_in_dim(x, j, j + x.shape[2] - side + 1, 4, axis=2) for j in range(side)]
+
+    x = lax.optimization_barrier(x.astype(jnp.float32))
+    across = _combine(matrix, taps(x), 0).reshape(6, *x.shape[:2], -1)
+    return _combine(matrix, taps(across), 0, dtype).reshape(36, -1, x.shape[-1])
 
 
 def _outputs(products: Tiles, shape: tuple[int, ...]) -> FeatureMap:
@@ -112,10 +105,10 @@ def _outputs(products: Tiles, shape: tuple[int, ...]) -> FeatureMap:
     return y[:, :height, :width]
 
 
-def _transform(matrix: np.ndarray, x: Array) -> Array:
-    """M x M^T for each pair of channels. The rows and columns come out as one axis."""
-    flat = jnp.matmul(np.kron(matrix, matrix), x.reshape(matrix.shape[1] ** 2, -1))
-    return flat.reshape(-1, *x.shape[-2:])
+def _filters(matrix: np.ndarray, kernel: Array, dtype: Any) -> Array:
+    """G g G^T, for each filter g."""
+    down = _combine(matrix, list(kernel.reshape(3, 3, -1)), 0)
+    return _combine(matrix, list(down.swapaxes(0, 1)), 1, dtype).reshape(36, *kernel.shape[2:])
 
 
 def _combine(
@@ -124,9 +117,8 @@ def _combine(
     """out[i] = sum over j of matrix[i, j] * parts[j], with i as a new axis at `axis`."""
     shape = [-1 if n == axis else 1 for n in range(parts[0].ndim + 1)]
     terms = [matrix[:, j].reshape(shape) * lax.expand_dims(p, [axis]) for j, p in enumerate(parts)]
-    return lax.optimization_barrier(
-        sum(terms[1:], terms[0]).astype(dtype)
-    )  # fusing two passes repeats work
+    total = sum(terms[1:], terms[0]).astype(dtype)
+    return lax.optimization_barrier(total)  # fusing two passes repeats work
 
 
 def _pad(x: FeatureMap, border: int) -> FeatureMap:

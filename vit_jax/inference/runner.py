@@ -66,7 +66,7 @@ class Runner:
 
         def in_parts(variables: Tree, arrays: tuple) -> Tree:
             count = len(arrays[0])
-            parts = self.execution.micro_batches(count)
+            parts = self.execution.micro_batches(arrays[0])
             split = tuple(x.reshape(parts, -1, *x.shape[1:]) for x in arrays)
             outputs = jax.lax.map(functools.partial(whole, variables), split)
             return jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), outputs)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from vit_jax.models.positions import Grid
 
 REACH = 7  # patches that are farther apart, along an axis, share the bias of this distance
+GAIN = 10  # biases are stored this much smaller, so that Adam moves them faster than other weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class RelativeBias(nn.Module):
     @nn.compact
     def __call__(self, first: int) -> Float[Array, "heads queries keys"]:
         side = 2 * REACH + 1
-        table = self.param("table", nn.initializers.zeros, (self.heads, side, side))
+        table = GAIN * self.param("table", nn.initializers.zeros, (self.heads, side, side))
         rows, columns = (np.eye(side, dtype=np.float32)[_offsets(count)] for count in self.grid)
         bias = jnp.einsum("hij,pqi,rsj->hprqs", table, rows, columns)  # a lookup, as products
         bias = bias.reshape(self.heads, math.prod(self.grid), -1)

@@ -13,6 +13,7 @@ import filelock
 
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
+from vit_jax.config.superseded import earlier_forms
 from vit_jax.data.source import checksum
 from vit_jax.models.card import Card
 from vit_jax.models.tracing import Tree
@@ -175,6 +176,18 @@ class Run:
         metrics = self.folder / "metrics.jsonl"
         has_rows = metrics.exists() and metrics.stat().length > 0
         return has_rows or bool(self.checkpoints.steps()) or (self.folder / "result.json").exists()
+
+    def own_settings(self, config: Config) -> Config:
+        """`config`, with any recipe that has changed since the run began set back."""
+        if self.is_of_version_1() and _differences(stored := self.config(), config, FREE_FIELDS):
+            for earlier in earlier_forms(config):
+                if not _differences(stored, earlier, FREE_FIELDS):
+                    log.info(
+                        f"{self.folder} keeps the recipe that it began with. "
+                        "For today's, choose another --workdir."
+                    )
+                    return earlier
+        return config
 
     def require_config(self, config: Config) -> None:
         """Refuses a folder that holds anything but a run of this config."""

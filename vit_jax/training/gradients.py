@@ -25,7 +25,7 @@ def make_gradients(loss: Loss, execution: Execution, mesh: Mesh, accum_steps: in
 
     def local(params: Tree, frozen: Tree, model_state: Tree, batch: Batch) -> Result:
         # State, such as BatchNorm's, is updated from the whole batch at once.
-        parts = 1 if model_state else execution.micro_batches(len(batch.weights))
+        parts = 1 if model_state else execution.micro_batches(batch.inputs)
         return accumulated(whole, parts)(params, frozen, model_state, batch)
 
     return accumulated(per_device(local, mesh), accum_steps)

@@ -4,13 +4,13 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import flax.linen as nn
 import numpy as np
 from jaxtyping import Array
 
-from vit_jax.config.parsing import Count, FieldError, NonNegative, Rule, Width
+from vit_jax.config.parsing import Count, FieldError, NonNegative, Width
 from vit_jax.models import positions, stems
 from vit_jax.models.family import HeatMap, ImageFamily, Layout, Size, Weights, block_outputs
 from vit_jax.models.tracing import Layer, Tree
@@ -43,7 +43,6 @@ class ViTConfig(TransformerConfig, ImageFamily):
     init: Literal["standard", "mimetic"] = "standard"
     local_init: NonNegative = 0.0  # how strongly each head starts out looking at one neighbour
     whiten: bool = False  # start the patch embedding as a whitening of the training patches
-    patch_overlap: Annotated[int, Rule(lambda x: 0 <= x <= 64, "from 0 to 64")] = 0  # on each side
     rotary: bool = False  # this and the next two are in ../locality.py
     relative_bias: bool = False
     mlp_conv: bool = False
@@ -55,8 +54,12 @@ class ViTConfig(TransformerConfig, ImageFamily):
         super().check()
         if self.width % 4 and (self.positions == "sincos" or self.init == "mimetic"):
             raise FieldError("width", "must be a multiple of 4 for sine-cosine positions.")
-        if self.local_init and (self.init, self.positions) != ("mimetic", "learned"):
-            raise FieldError("local_init", "must be 0 without mimetic init and learned positions.")
+        has_places = self.relative_bias or (self.init, self.positions) == ("mimetic", "learned")
+        if self.local_init and not has_places:
+            raise FieldError(
+                "local_init",
+                "needs relative_bias, or else mimetic init and learned positions. Set it to 0.",
+            )
 
     @classmethod
     def sizes(cls) -> dict[str, Self]:

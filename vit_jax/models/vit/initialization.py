@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vit_jax.models import positions
+from vit_jax.models import locality, positions
 from vit_jax.models.family import Weights
 from vit_jax.models.stems import patches_of, whitening, whitening_filters
 
@@ -23,11 +23,27 @@ def initial_weights(config: "ViTConfig", images: np.ndarray, seed: int) -> Weigh
     if config.stem == "conv":
         weights["whitening/filters"] = whitening_filters(images)
     elif config.whiten:
-        patch = config.patch_for(*size) + 2 * config.patch_overlap
+        patch = config.patch_for(*size)
         weights["embedding/kernel"] = _whitened_embedding(images, patch, config.width, random)
     if config.init == "mimetic":
         weights |= _mimetic(config, config.grid_for(*size), random)
+    if config.relative_bias:
+        table = config.local_init / locality.GAIN * _bumps(config.heads)
+        weights |= {
+            f"encoder/block{n}/attention/relative/table": table for n in range(config.depth)
+        }
     return weights
+
+
+def _bumps(heads: int) -> np.ndarray:
+    """[heads, offset down, offset across]: for each head, a bump of height 1 at its neighbour."""
+    reach = np.arange(-locality.REACH, locality.REACH + 1)
+    offsets = np.stack(np.meshgrid(reach, reach, indexing="ij"), axis=-1)
+    return np.stack([_bump(offsets - _NEIGHBOURS[head % 8]) for head in range(heads)])
+
+
+def _bump(offsets: np.ndarray) -> np.ndarray:
+    return np.exp(-np.square(offsets).sum(-1) / 4)
 
 
 def _whitened_embedding(images: np.ndarray, patch: int, width: int, random: Any) -> np.ndarray:
@@ -50,7 +66,7 @@ def _mimetic(config: "ViTConfig", grid: positions.Grid, random: Any) -> Weights:
 
     def scores(head: int) -> np.ndarray:
         product = 0.7 * (noise() + identity)
-        if not config.local_init:
+        if config.relative_bias or not config.local_init:
             return product
         # The scores are divided by sqrt(size), and the positions are half of a token's variance.
         local = _looking_at(_NEIGHBOURS[head % 8], table / np.sqrt(2), grid)
@@ -71,7 +87,7 @@ def _mimetic(config: "ViTConfig", grid: positions.Grid, random: Any) -> Weights:
 def _looking_at(offset: tuple[int, int], table: np.ndarray, grid: positions.Grid) -> np.ndarray:
     """A matrix A, by ridge regression, such that P A P^T is a bump around the patch at `offset`."""
     places = np.mgrid[: grid[0], : grid[1]].reshape(2, -1).T
-    bump = np.exp(-np.square(places[:, None] + offset - places[None]).sum(-1) / 4)
+    bump = _bump(places[:, None] + offset - places[None])
     inverse = np.linalg.solve(table.T @ table + 0.3 * len(table) * np.eye(table.shape[1]), table.T)
     return inverse @ bump @ inverse.T
 

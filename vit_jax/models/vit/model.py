@@ -50,8 +50,7 @@ class ViT(nn.Module):
         """One vector per patch. A convolution with a stride of its size is a linear map of each."""
         config = self.config
         if config.stem == "patches":
-            side, margin = patch + 2 * config.patch_overlap, config.patch_overlap
-            return nn.Conv(config.width, (side, side), patch, margin, name="embedding")(x)
+            return nn.Conv(config.width, (patch, patch), patch, "VALID", name="embedding")(x)
         x = ACTIVATIONS[config.activation](Whitening(name="whitening")(x))
         for index, width in enumerate((*config.stem_widths, config.width)):
             pool = 2**index < patch
