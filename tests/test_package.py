@@ -67,6 +67,7 @@ class Signal:
     def __del__(self):
         signal.raise_signal(signal.SIGINT)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and not Signal())
 sys.argv[1:] = ["--config={TINY}", "--workdir={tmp_path}"]
 vit_jax.main.run()
