@@ -82,5 +82,13 @@ def test_photos(tmp_path):
     assert len(list(tmp_path.rglob("*.png"))) == 4
 
 
+def test_accuracy_figure(tmp_path):
+    script = importlib.import_module("benchmarks.accuracy_figure")
+    script.main([f"--out={tmp_path}/figure.png"])
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+    resnet20 = script.PUBLISHED["ResNet-20 (He et al.)"][0]  # known for 41 million multiply-adds
+    assert script.training_flops(resnet20, 1) == pytest.approx(6 * 41e6 * 50_000, rel=0.01)
+
+
 def test_the_config_for_planning_vit_large():
     assert freeze(load_config(ROOT / "benchmarks" / "vit_large.py")).model.depth == 24
