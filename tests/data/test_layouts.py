@@ -1,5 +1,7 @@
 """Folders as people have them. Each expected value is `label` or `label split`."""
 
+import sys
+
 import pytest
 
 from tests.data.helpers import as_text, lay_out, listing_of
@@ -193,3 +195,22 @@ def test_a_link_gives_no_file_twice(target, tmp_path):
     assert as_text(listing, root) == {"a/1.jpg": "a", "b/1.jpg": "b", "c/1.jpg": "c"}
     assert [item.path for item in listing.left_out] == [str(root / "a" / "link")]
     assert expand([str(root)]) == [entry.path for entry in listing.entries]
+
+
+@pytest.mark.parametrize("row", [None, "/old/c{0}/1.jpg,c{0}\n", "1.jpg,c{0}\n"])
+def test_the_work_of_reading_grows_linearly_with_the_classes(row, tmp_path):
+    """Counts Python's calls, which is exact where a clock is not."""
+
+    def calls(classes):
+        root, events = tmp_path / str(classes), []
+        table = row and {"labels.csv": "path,label\n" + "".join(map(row.format, range(classes)))}
+        lay_out(root, [f"c{n}/1.jpg" for n in range(classes)], table)
+        sys.setprofile(lambda frame, event, _: events.append(event))
+        try:
+            listing = listing_of(root, label_columns=row and ("label",))
+        finally:
+            sys.setprofile(None)
+        assert len({entry.label for entry in listing.entries}) == classes
+        return events.count("call")
+
+    assert calls(160) < 4.5 * calls(40)

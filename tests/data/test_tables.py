@@ -129,6 +129,12 @@ def test_a_missing_file_is_not_replaced_by_its_namesake(tmp_path):
     assert [item.path for item in listing.left_out] == ["/old/a/2.png"]
 
 
+def test_paths_from_another_machine_keep_their_numbered_folders(tmp_path):
+    expected = {"007/1.png": "a", "7/1.png": "b"}
+    text = "path,label\n/old/007/1.png,a\n/old/7/1.png,b"
+    assert as_text(_read(tmp_path, text, expected), tmp_path) == expected
+
+
 def test_all_that_is_left_out_is_counted(tmp_path):
     listing = _read(tmp_path, "path,label\nimg/1.png,a\nimg/2.png,\nimg/4.png,a\nTotal,3")
     assert {Path(item.path).name: item.reason for item in listing.left_out} == {

@@ -77,5 +77,5 @@ def _as_text(report: Report) -> str:
         parts.append(terminal.table([["class", *counts], *rows, totals]))
     parts += [finding.text() for finding in report["findings"]]
     if not report["findings"] and not report["error"]:
-        parts.append("Nothing is left out, blank or in two splits, and the classes are balanced.")
+        parts.append("Nothing is left out, blank or in two splits, and no class is rare.")
     return "\n".join(f"{part}\n" for part in parts)

@@ -26,6 +26,7 @@ class Locator:
 
     def __init__(self, base: Path, tree: Folder | None = None, searches: bool = True) -> None:
         self.base, self._tree, self._searches = base, tree, searches
+        self._index = functools.cache(self._by_ending)
 
     def exact(self, cell: str) -> str | None:
         written = cell.replace("\\", "/")
@@ -33,21 +34,19 @@ class Locator:
         paths = (os.path.normpath(self.base / s) for s in spellings)
         return next(filter(os.path.isfile, paths), None)
 
-    def candidates(self, cell: str, skipped: int | None = None) -> list[str]:
+    def candidates(self, cell: str, skipped: int) -> list[str]:
         """The images whose paths end as the cell does, but for its first `skipped` folders."""
         *folders, name = _parts(cell) or [""]
-        folders = [] if skipped is None else folders[skipped:]
-        found = self._index.get(_key(name), [])
-        if folders:
-            ending = "/" + _key("/".join(folders))
-            found = [path for path in found if _key(_folder_of(path)).endswith(ending)]
+        folders = folders[skipped:]
+        found = self._index(len(folders)).get((*map(_folded, folders), _key(name)), [])
         if len(found) > 1:  # `7` is 7.jpg sooner than 007.jpg, and `a` sooner than A.jpg
             found = [path for path in found if name in (Path(path).name, Path(path).stem)] or found
         return found
 
     def knows(self, cell: str) -> bool:
         """Whether some file may be meant."""
-        return bool(cell) and bool(self.exact(cell) or self.candidates(cell))
+        name = (_parts(cell) or [""])[-1]
+        return bool(cell) and bool(self.exact(cell) or (_key(name),) in self._index(0))
 
     def locate(
         self, cells: Sequence[str], splits: Sequence[str | None], labels: Sequence[Sequence[str]]
@@ -61,10 +60,8 @@ class Locator:
         if 2 * sum(map(bool, exact)) > len(cells):
             return exact
         skipped = self._folders_to_skip(cells)
-        found = [
-            [path] if path else self.candidates(cell, skipped)
-            for cell, path in zip(cells, exact, strict=True)
-        ]
+        fitting = {cell: self.candidates(cell, skipped) for cell in set(cells)}
+        found = [[path] if path else fitting[cell] for cell, path in zip(cells, exact, strict=True)]
         found = self._within_splits(found, splits)
         return [self._only(*row) for row in zip(cells, found, labels, strict=True)]
 
@@ -80,13 +77,13 @@ class Locator:
         """Applies where names repeat among split folders, as `train/1.jpg` and `test/1.jpg`."""
         if all(len(paths) < 2 for paths in found):
             return found
-        rows = list(zip(found, splits, strict=True))
-        with_folder = {s for paths, s in rows if s and s in map(self.split_of, paths)}
+        rows, split_of = list(zip(found, splits, strict=True)), functools.cache(self.split_of)
+        with_folder = {s for paths, s in rows if s and s in map(split_of, paths)}
         fallback = "train" if "train" in with_folder or "validation" in splits else None
         narrowed = []
         for paths, split in rows:
             wanted = split if split in with_folder else split and fallback
-            narrowed.append([p for p in paths if not wanted or self.split_of(p) in (wanted, None)])
+            narrowed.append([p for p in paths if not wanted or split_of(p) in (wanted, None)])
         return narrowed
 
     def split_of(self, path: str) -> str | None:
@@ -96,7 +93,7 @@ class Locator:
     def _only(self, cell: str, paths: list[str], labels: Sequence[str]) -> str | None:
         if len(paths) > 1:
             wanted = set(map(_key, labels))
-            paths = [path for path in paths if _key(Path(path).parent.name) in wanted] or paths
+            paths = [path for path in paths if self._folder_keys[path] in wanted] or paths
         if len(paths) > 1:
             raise Refusal(
                 f"{cell!r} in the table fits several files: {names.some(paths)}. Write the folder "
@@ -104,16 +101,20 @@ class Locator:
             )
         return paths[0] if paths else None
 
-    @functools.cached_property
-    def _index(self) -> dict[str, list[str]]:
-        """The images by name, and by name without suffix."""
+    def _by_ending(self, depth: int) -> dict[tuple[str, ...], list[str]]:
+        """The images by their last `depth` folders and their name, with and without its suffix."""
         index = collections.defaultdict(list)
-        for path in self._images():
-            name = path.rpartition(os.sep)[2]
-            index[_key(name)].append(path)
-            index[_key(name.rpartition(".")[0])].append(path)
+        for path in self._images:
+            *folders, name = path.split(os.sep)[-depth - 1 :]
+            for spelling in (name, name.rpartition(".")[0]):
+                index[(*map(_folded, folders), _key(spelling))].append(path)
         return index
 
+    @functools.cached_property
+    def _folder_keys(self) -> dict[str, str]:
+        return {path: _key(Path(path).parent.name) for path in self._images}
+
+    @functools.cached_property
     def _images(self) -> list[str]:
         if not self._searches:
             return []
@@ -146,7 +147,11 @@ def _parts(cell: str) -> list[str]:
     return [part for part in re.split(r"[/\\]", cell) if part not in ("", ".", "..")]
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def _key(name: str) -> str:
     """The same in any letter case, and for a number that a spreadsheet has rewritten."""
-    name = names.whole_number(unicodedata.normalize("NFC", name).casefold())
+    name = names.whole_number(_folded(name))
     return name.lstrip("0") or "0" if name.isdecimal() else name

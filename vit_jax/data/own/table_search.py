@@ -30,12 +30,14 @@ class Tables:
     @classmethod
     def inside(cls, layout: Layout, config: Config) -> "Tables":
         tables = cls(layout, {}, {}, {})
-        classes = {top for part in layout.parts for top in part.classes if layout.has_classes}
+        parts = layout.parts if layout.has_classes else []
+        classes = {top for part in parts for top in part.classes}
+        class_names = {top.name for top in classes}
         for path, folder in _candidates(layout.root, layout.root, classes):
             locator = Locator(folder.path, folder)
             try:
                 sheet = read_sheet(path, locator)
-                tables.usable[path] = Table.of(sheet, locator, config, {c.name for c in classes})
+                tables.usable[path] = Table.of(sheet, locator, config, class_names)
             except NotATable as error:
                 tables.unrelated[path] = error
             except Refusal as error:
