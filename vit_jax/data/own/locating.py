@@ -105,7 +105,7 @@ class Locator:
         """The images by their last `depth` folders and their name, with and without its suffix."""
         index = collections.defaultdict(list)
         for path in self._images:
-            *folders, name = path.split(os.sep)[-depth - 1 :]
+            *folders, name = path.rsplit(os.sep, depth + 1)[-depth - 1 :]
             for spelling in (name, name.rpartition(".")[0]):
                 index[(*map(_folded, folders), _key(spelling))].append(path)
         return index
