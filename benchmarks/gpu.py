@@ -44,11 +44,19 @@ def check(smoke: bool) -> dict[str, Any]:
     from vit_jax.system import parallel
 
     def outcome(execution: Execution, network: Any, variables: Any, images: Any) -> tuple[Any, Any]:
-        def loss(params: Any) -> tuple[Any, Any]:
-            seeds, labels = np.zeros(len(images), np.uint32), np.arange(len(images)) % 10
-            logits, _ = execution.train(
-                network, variables | {"params": params}, images, seeds=seeds
+        def forward(variables: Any, images: Any) -> Any:
+            seeds = np.zeros(len(images), np.uint32)
+            return execution.train(network, variables, images, seeds=seeds)[0]
+
+        if execution.per_device:  # the CPU's path, under --smoke
+            whole, split = jax.P(), jax.P(parallel.AXIS)
+            forward = jax.shard_map(
+                forward, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False
             )
+
+        def loss(params: Any) -> tuple[Any, Any]:
+            logits = forward(variables | {"params": params}, images)
+            labels = np.arange(len(images)) % 10
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
 
         return jax.grad(loss, has_aux=True)(variables["params"])
