@@ -4,10 +4,12 @@ import importlib
 import json
 import os
 
+import numpy as np
 import pytest
 
 from tests.helpers import ROOT
 from vit_jax.config.loading import freeze, load_config
+from vit_jax.data.catalog import open_dataset
 
 
 @pytest.fixture
@@ -80,6 +82,18 @@ def test_photos(tmp_path):
     importlib.import_module("benchmarks.photos").main([str(tmp_path), *flags])
     assert (tmp_path / "train" / "Ankle boot" / "0.png").exists()
     assert len(list(tmp_path.rglob("*.png"))) == 4
+
+
+def test_wrong_labels(tmp_path):
+    labels = open_dataset("fashion_mnist_sample").split("train").read(np.arange(60))[1]
+    np.savetxt(tmp_path / "labels.txt", np.append(labels[:-3], (labels[-3:] + 1) % 10), "%d")
+    flags = [f"--out={tmp_path}/out.json", "--dataset=fashion_mnist_sample"]
+    flags.append(f"--config.pretrained={ROOT}/tests/pretrained/stored/dinov2-headless")
+    script = importlib.import_module("benchmarks.wrong_labels")
+    script.main([f"{tmp_path}/labels.txt", *flags])
+    assert json.loads((tmp_path / "out.json").read_text())["results"]["all"]["wrong"] == 3
+    found = script.scores(*np.array([[1, 2, 0, 0, 3], [0, 0, 0, 0, 0], [1, 1, 1, 1, 0]]))
+    assert (found["precision"], found["recall"], found["right_suggestions"]) == (2 / 3, 0.5, 0.5)
 
 
 def test_accuracy_figure(tmp_path):

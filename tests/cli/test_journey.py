@@ -21,7 +21,7 @@ from vit_jax.inference import images
 from vit_jax.inference.images import ImageRunner
 from vit_jax.storage.formats import by_path
 from vit_jax.system import runtime
-from vit_jax.tasks.scores import Predictions
+from vit_jax.tasks.scores import ClassPredictions
 
 BACKBONE = ROOT / "tests" / "pretrained" / "stored" / "dinov2-headless"
 COLOURS = {"2": (220, 40, 40), "10": (40, 220, 40), "=1+1": (40, 40, 220), "猫 é": (220, 220, 40)}
@@ -52,10 +52,13 @@ def probed(photos, tmp_path_factory):
     return workdir
 
 
-def test_the_probe_learns_and_chooses_its_penalty_on_validation_data(probed):
+def test_the_probe_learns_and_chooses_its_penalty_by_cross_validation(probed):
     result = json.loads((probed / "result.json").read_text())
     assert (result["test_accuracy"], result["test_examples"]) == (12 / 13, 13)
-    assert result["penalty"] == min(rows(probed), key=lambda row: row["val_loss"])["penalty"]
+    tried = [row for row in rows(probed) if row["pooling"] == result["pooling"]]
+    best = min(tried, key=lambda row: row["cross_validation_loss"])
+    assert (result["head"], result["penalty"]) == (best["head"], best["penalty"])
+    assert len({(row["head"], row["pooling"]) for row in rows(probed)}) == 4
     ours, source = (
         vit_jax.load(model).variables["params"]["backbone"] for model in (probed, BACKBONE)
     )
@@ -106,7 +109,7 @@ def test_predicting_the_test_folder_gives_evaluates_accuracy(photos, probed, cli
         json.loads(line)
         for line in cli("predict", probed, photos / "test", "--json")[1].splitlines()
     ]
-    assert list(lines[0]) == ["path", "label", "index", "probability", "top"]
+    assert list(lines[0]) == ["path", "label", "index", "probability", "top", "unknown"]
     assert [len(line["top"]) for line in lines] == [3] * 13
     right = [line["label"] == line["path"].split("/")[-2] for line in lines]
     report = json.loads(cli("evaluate", probed, "--json")[1])
@@ -199,7 +202,9 @@ def test_a_run_of_the_first_release_keeps_its_split(photos, probed, tmp_path, mo
 def test_top_5():
     logits = np.tile(np.arange(7.0, dtype=np.float32), (4, 1))
     assert (
-        Predictions.of([(logits, np.array([6, 2, 1, 0]))]).details(list("abcdefg"))["top5_accuracy"]
+        ClassPredictions.of(logits, np.array([6, 2, 1, 0])).details(list("abcdefg"))[
+            "top5_accuracy"
+        ]
         == 0.5
     )
 

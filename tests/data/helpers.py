@@ -6,7 +6,6 @@ import numpy as np
 from tests.helpers import write_photo
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
-from vit_jax.data.own.listing import single_label
 from vit_jax.data.own.reading import read_path
 
 _SEEDS = itertools.count()
@@ -27,7 +26,7 @@ def lay_out(root, images, tables=None):
 
 
 def listing_of(path, **fields):
-    return single_label(read_path(path, Config(**fields)))
+    return read_path(path, Config(**fields))
 
 
 def as_text(listing, root):

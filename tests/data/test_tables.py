@@ -10,7 +10,6 @@ from tests.data.helpers import as_text, fill, lay_out, listing_of
 from vit_jax import UserError
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
-from vit_jax.data.own.reading import read_path
 
 CLEAN = "path,label\nimg/a.png,cat\nimg/é b.png,chien âgé\n"
 FILES = ["img/1.png", "img/2.png", "img/3.png"]
@@ -143,21 +142,6 @@ def test_all_that_is_left_out_is_counted(tmp_path):
         "4.png": "the table names it, but it is missing",
         "labels.csv, line 5": "the row names no image",
     }
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "path,a,b\n1.png,1,1\n2.png,1,0",
-        "path,label\n1.png,a|b\n2.png,a\n3.png,b",
-        "path,tags\n1.png,a b\n2.png,a\n3.png,b",
-        '{"path": "1.png", "label": ["a", "b"]}',
-    ],
-)
-def test_several_labels_are_listed_but_not_trained_on(text, tmp_path):
-    with pytest.raises(UserError, match=r"one label per image.*1.png \(a, b\).*label_columns"):
-        _read(tmp_path, text)
-    assert read_path(tmp_path / "labels.csv", Config()).entries[0].labels == ("a", "b")
 
 
 @pytest.mark.parametrize(

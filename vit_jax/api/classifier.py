@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.api.models import Model, source_and_module
+from vit_jax.config.parsing import Probability, parse_value
 from vit_jax.data.source import Picture, Pictures
 from vit_jax.inference import analysis
 from vit_jax.inference.runner import BATCH
@@ -56,13 +57,28 @@ class Classifier:
         return np.array(self._card.preprocessing.normalize(pixels))
 
     def predict(self, images: Images) -> np.ndarray:
-        """Returns probabilities [images, classes], in the order of `class_names`.
+        """Returns probabilities [images, classes], in the order of `class_names`; or, from a
+        regression model, its values.
 
         Example:
           >>> vit_jax.load(workdir).predict(np.zeros((2, 50, 70, 3), np.uint8)).shape
           (2, 10)
         """
         return np.concatenate([self._task.predict(self.variables, x) for x in self._fitted(images)])
+
+    def decide(self, images: Images, threshold: float | None = None) -> list[dict[str, Any]]:
+        """Returns each image's line of `vit-jax predict --json`, without its path.
+
+        Args:
+          threshold: adds `review`, which marks the less certain answers and the unknown images.
+
+        Example:
+          >>> [*vit_jax.load(workdir).decide(images[0], threshold=0.9)[0]]
+          ['label', 'index', 'probability', 'top', 'unknown', 'review']
+        """
+        threshold = parse_value(Probability | None, threshold, "threshold")
+        groups = (self._task.decide(self.variables, x, 3, threshold) for x in self._fitted(images))
+        return [line for lines in groups for line in lines]
 
     def features(self, images: Images) -> np.ndarray:
         """Returns what the last layer sees: [images, width].

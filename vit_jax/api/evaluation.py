@@ -7,23 +7,36 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from vit_jax.api.classifier import as_model
-from vit_jax.api.data import open_given
+from vit_jax.api.data import open_given, with_task_of
 from vit_jax.api.models import Model
 from vit_jax.api.own_code import GIVEN_DATA
+from vit_jax.config.parsing import Probability, parse_value
 from vit_jax.config.schema import READING_FIELDS
 from vit_jax.data import catalog
+from vit_jax.data.own.photos import PhotoSource
 from vit_jax.data.source import Dataset, Source
 from vit_jax.models.card import ImageCard
+from vit_jax.report import spreadsheets
 from vit_jax.storage.run import Run
 from vit_jax.system import runtime
 from vit_jax.system.errors import UserError
+from vit_jax.tasks.images import Answered
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(
-    source: Any = None, /, dataset: Any = None, split: str | None = None, *, model: Any = None
+    source: Any = None,
+    /,
+    dataset: Any = None,
+    split: str | None = None,
+    *,
+    model: Any = None,
+    precision: float | None = None,
+    csv: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Scores a model, and returns the object that `vit-jax evaluate --json` prints.
 
@@ -32,6 +45,8 @@ def evaluate(
       dataset: a name, a folder, a table, or what `train` takes as `data`. By default, the run's.
       split: by default, the test split.
       model: your own Flax module, if the run trained one.
+      precision: finds the threshold above which this share of the answers is right.
+      csv: a file for each image's prediction.
 
     Example:
       >>> scores = vit_jax.evaluate(workdir, split="test[:20]")
@@ -39,11 +54,50 @@ def evaluate(
       (20, (10, 10))
     """
     runtime.log_to_stderr()
-    return score(as_model(source, model), dataset, split)
+    return score(as_model(source, model), dataset, split, {}, precision, csv)
 
 
-def score(model: Model, dataset: Any, split: str | None, reading: Mapping[str, Any] = {}) -> dict:
+def score(
+    model: Model,
+    dataset: Any,
+    split: str | None,
+    reading: Mapping[str, Any],
+    precision: float | None = None,
+    csv: str | os.PathLike[str] | None = None,
+) -> dict:
     """`reading` holds fields of the config that say how to read `dataset`."""
+    if precision is None and csv is None:
+        return model.task.evaluate(model.variables, *open_data(model, dataset, split, reading))
+    task = model.image_task
+    task.require_head()
+    precisions = [] if precision is None else [parse_value(Probability, precision, "precision")]
+    if precisions:
+        task.require_certainty()
+    path = spreadsheets.replaceable(csv, _is_table_of_predictions) if csv else None
+    data, source = open_data(model, dataset, split, reading)
+    answered = task.answer(model.variables, source, task.matching(data, source))
+    if path:
+        spreadsheets.write(path, _columns(answered, source))
+        log.info(f"Wrote {csv}.")
+    return task.report(answered, precisions)
+
+
+def _columns(answered: Answered, source: Source) -> dict[str, list]:
+    numbers = np.arange(len(source))
+    first: dict[str, Any] = {"index": numbers.tolist()}
+    if isinstance(source, PhotoSource):
+        first = {"path": source.read(numbers)[0]}
+    last = {} if answered.is_unknown is None else {"unknown": answered.is_unknown.tolist()}
+    return first | answered.predictions.columns(answered.names) | last
+
+
+def _is_table_of_predictions(headings: list[str]) -> bool:
+    return headings[0] in ("path", "index") and "".join(headings[2:3]).startswith("predicted")
+
+
+def open_data(
+    model: Model, dataset: Any, split: str | None, reading: Mapping[str, Any]
+) -> tuple[Dataset, Source]:
     config = model.task.config
     name = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
     is_own = dataset is None or (name and catalog.located(name) == config.dataset)
@@ -57,12 +111,12 @@ def score(model: Model, dataset: Any, split: str | None, reading: Mapping[str, A
         source = data.split(split or _split_to_score(data, name or "the data"))
     if not len(source):
         raise UserError(f"The split {split} holds no examples. Choose another --split.")
-    return model.task.evaluate(model.variables, data, source)
+    return data, source
 
 
 def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Source]:
     """The run's own splits, held-out ones included."""
-    config = model.task.config
+    config = with_task_of(model.task.runner.card, model.task.config)
     if config.dataset == GIVEN_DATA:
         raise UserError(
             f"{model.name} was trained on data from Python, which is not stored. Pass some, as in "
@@ -75,6 +129,7 @@ def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Sourc
     splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"
     if name not in vars(splits):
         return data, data.split(name)
+    splits = pins.apply(splits) if (pins := run.pins()) else splits
     if changes := run.changes_in({name: splits.fingerprints()[name]}):
         log.warning(f"The dataset has changed since training: {changes}.")
     return data, getattr(splits, name)
@@ -84,7 +139,7 @@ def _other_data(model: Model, dataset: Any, reading: Mapping[str, Any]) -> Datas
     """It is read as the run's data was; or, if it lacks those columns, as it comes."""
     card = model.task.runner.card
     levels = card.preprocessing.intensity_range if isinstance(card, ImageCard) else None
-    config = dataclasses.replace(model.task.config, intensity_range=levels)
+    config = dataclasses.replace(with_task_of(card, model.task.config), intensity_range=levels)
 
     def opened(fields: Mapping[str, Any]) -> Dataset:
         wanted = dataclasses.replace(config, **fields)

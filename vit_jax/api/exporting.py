@@ -55,7 +55,13 @@ def export(
     _require_free(writer.existing(target), format, force)
     opened = as_model(source, model)
     task = opened.image_task
-    servable = Servable(task.runner.card, jax.device_get(opened.variables), task.activate)
+    servable = Servable(
+        task.runner.card,
+        jax.device_get(opened.variables),
+        task.activate,
+        task.output_name,
+        task.calibration,
+    )
     if format != "safetensors" and not servable.card.class_names:
         raise UserError(f"{opened.name} has no head. Fine-tune it, or use --format=safetensors.")
 

@@ -9,10 +9,12 @@ import flax.linen as nn
 from vit_jax.config.models import named_model
 from vit_jax.config.parsing import Count, Side, parse, parse_value
 from vit_jax.config.schema import Config
+from vit_jax.inference.images import FrozenBackbone
 from vit_jax.models.card import for_images
 from vit_jax.models.family import ImageFamily
 from vit_jax.models.tracing import Tree
 from vit_jax.pretrained.sources import open_model
+from vit_jax.storage.calibration import Calibration
 from vit_jax.storage.run import Run
 from vit_jax.system.errors import UserError
 from vit_jax.tasks.images import ImageTask
@@ -38,13 +40,18 @@ class Model:
             )
         name, run = os.fspath(source), Run.of_model(source)
         if run.exists() and not image_size:
-            card, variables = run.weights(module)
+            (card, variables), calibration = run.weights(module), run.calibration()
         else:
             size = parse_value(Side | None, image_size, "image_size")
-            card, variables = open_model(name, module).fitted(size)
+            imported = open_model(name, module)
+            (card, variables), calibration = imported.fitted(size), imported.calibration
+            if card.image_size != imported.card.image_size:  # the features differ there
+                calibration = Calibration(calibration.thresholds)
         config, task_type = run.config() if run.exists() else Config(), task_named(card.task)
-        runner = task_type.runner_type(card, dtype=config.dtype)
+        runner_type = FrozenBackbone if config.finetune.probe else task_type.runner_type
+        runner = runner_type(card, dtype=config.dtype)
         task = task_type(runner, config)
+        task.calibration = calibration
         return cls(name, task, runner.place(variables), run if run.exists() else None)
 
     @property

@@ -44,6 +44,8 @@ class Own:
             if name != "data" and config.finetune.probe:
                 raise UserError(f"{name} is not used by config.finetune.probe. Set that to False.")
         if self.model is not None:
+            if config.calibrate:
+                raise UserError("config.calibrate changes a built-in model's head. Leave it out.")
             if config.pretrained:
                 raise UserError("model and config.pretrained both name a model. Give only one.")
             config = dataclasses.replace(config, model=CustomConfig.of(self.model))

@@ -13,12 +13,16 @@ import flax.linen as nn
 import optax
 from ml_collections import ConfigDict
 
-from vit_jax.api.data import open_given
+from vit_jax.api.data import open_given, with_task_of
 from vit_jax.api.own_code import GIVEN_DATA, Own
+from vit_jax.api.probing import Probing
 from vit_jax.config.loading import digest, freeze
 from vit_jax.config.schema import Config
 from vit_jax.config.superseded import earlier_forms
 from vit_jax.data import catalog
+from vit_jax.data.own.photos import PhotoSource
+from vit_jax.data.own.pins import Pins
+from vit_jax.data.source import Dataset
 from vit_jax.inference.images import FrozenBackbone
 from vit_jax.models.card import Card
 from vit_jax.pretrained import sources
@@ -27,6 +31,7 @@ from vit_jax.run.lifecycle import Job, complete
 from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel, runtime
 from vit_jax.system.errors import UserError
+from vit_jax.tasks.images import ImageTask
 from vit_jax.tasks.task import Setup, task_named
 from vit_jax.training.descent import GradientDescent, Trainer, with_optimizer
 from vit_jax.training.probe import LinearProbe
@@ -52,8 +57,9 @@ def train(
       model: takes the place of `config.model`. It is called as `(images, train)` on normalised
         float32 [batch, height, width, channels], and returns logits [batch, classes].
       data: takes the place of `config.dataset`. A dict with `train` and optionally `val` and
-        `test`, each a pair of uint8 [examples, height, width, channels] and integer [examples], or
-        a `vit_jax.Source`; or one such split; or a DataFrame of paths and labels.
+        `test`, each a pair of uint8 [examples, height, width, channels] and labels, or a
+        `vit_jax.Source`; or one such split; or a DataFrame of paths and labels. Labels are integer
+        [examples], or [examples, outputs] for multi-label and regression.
       optimizer: takes the place of the config's optimizer, schedule, weight decay and clipping.
       loss: from logits and one-hot labels, both [batch, classes], to one loss per example.
       callbacks: each is called as `(step, metrics)` with every row of `metrics.jsonl`.
@@ -85,7 +91,9 @@ def run_training(
     workdir: str | os.PathLike[str] | None,
     own: Own = _NOTHING_OWN,
     profile: bool = False,
+    earlier: Pins | None = None,
 ) -> dict[str, Any]:
+    """`earlier` has the splits of an earlier run, which a new one is to keep."""
     began = time.monotonic()
     runtime.log_to_stderr()
     runtime.configure()
@@ -97,54 +105,99 @@ def run_training(
             config = run.own_settings(located(config))
             run.require_config(config)  # before any download
         with hosts.together():
-            job = make_job(config, run, own)
+            job = make_job(config, run, own, earlier)
         summary.introduce(job, run)
         result = complete(job, run, began, profile)
     summary.conclude(job, result, workdir, own.model is not None or own.data is not None)
     return {**result, "workdir": workdir}
 
 
-def make_job(config: Config, run: Run | None = None, own: Own = _NOTHING_OWN) -> Job:
+def make_job(
+    config: Config, run: Run | None = None, own: Own = _NOTHING_OWN, earlier: Pins | None = None
+) -> Job:
     if config.finetune.probe and hosts.are_several():
         raise UserError("config.finetune.probe runs on one host. Start a single process.")
     mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
-    setup, task_type = set_up(config, mesh, run, own.data), task_named(config.model.task)
-    card, splits = setup.card, setup.splits
-    code, dtype = own.fingerprints(card, config), _precision(config, mesh, run)
-    if config.finetune.probe:
-        backbone = FrozenBackbone(card, mesh, dtype)
-        task = task_type(backbone, config, splits.train)
-        probe = LinearProbe(
-            backbone, splits, setup.initialize, getattr(task, "class_weights", None)
-        )
-        return Job(config, task, splits, probe, listeners=own.callbacks)
+    setup, dtype = set_up(config, mesh, run, own.data, earlier), _precision(config, mesh, run)
+    probing, may_probe = None, setup.has_new_head and not hosts.are_several()
+    if config.finetune.probe or (may_probe and config.finetune.head == "probe"):
+        if run:
+            run.require_free()
+        probing = Probing(config, setup, mesh, dtype, is_new=_stored(run) is None)
+        setup = probing.settled()
+    if probing and config.finetune.probe:
+        job = _probe_job(config, setup, probing)
+    else:
+        job = _descent_job(config, setup, mesh, dtype, run, own)
+        job = dataclasses.replace(job, probe_score=probing.score) if probing else job
+    return dataclasses.replace(job, listeners=own.callbacks, pins=Pins.of(setup.splits, earlier))
 
+
+def _probe_job(config: Config, setup: Setup, probing: Probing) -> Job:
+    backbone, splits = FrozenBackbone(setup.card, probing.mesh, probing.dtype), setup.splits
+    task = task_named(setup.card.task)(backbone, config, splits.train)
+    method = LinearProbe(backbone, lambda: probing.probed, len(splits.train))
+    validate = functools.partial(callbacks.Validate, task, splits.val, 0)
+    return Job(config, task, splits, method, lambda progress: [validate(progress)])
+
+
+def _descent_job(
+    config: Config, setup: Setup, mesh: Any, dtype: str, run: Run | None, own: Own
+) -> Job:
+    card, splits, feed, task_type = (
+        setup.card,
+        setup.splits,
+        setup.feed,
+        task_named(setup.card.task),
+    )
+    code = own.fingerprints(card, config)
     runner = task_type.runner_type(card, mesh, dtype, config.remat)
     task = task_type(runner, config, splits.train, own.loss)
-    feed = setup.feed
     if not (run and run.is_of_version_1()):  # whose budgets left the optimizer out
         feed = with_optimizer(feed, config, card, own.optimizer)
     trainer = Trainer(config, runner, task, feed.total_steps, own.optimizer)
     descent = GradientDescent(trainer, feed, setup.initialize)
-    monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val)
-    return Job(config, task, splits, descent, monitors, own.callbacks, code)
+    extra = []
+    if isinstance(task, ImageTask) and _calibrates(config, setup, run, own):
+        extra.append(callbacks.Calibrate(task, splits.val))
+    monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val, extra)
+    return Job(config, task, splits, descent, monitors, code=code)
 
 
-def set_up(config: Config, mesh: Any, run: Run | None = None, data: Any = None) -> Setup:
+def _calibrates(config: Config, setup: Setup, run: Run | None, own: Own) -> bool:
+    """By default, benchmarks and the user's own code keep the very weights that training gave."""
+    if config.calibrate is not None:
+        return config.calibrate
+    has_own_code = any(x is not None for x in (own.model, own.optimizer, own.loss))
+    is_for_use = bool(config.pretrained) or isinstance(setup.splits.train, PhotoSource)
+    return is_for_use and not has_own_code and not (run and run.version() < 3)
+
+
+def set_up(
+    config: Config, mesh: Any, run: Run | None = None, data: Any = None, earlier: Pins | None = None
+) -> Setup:
     """Opens and divides the data, and describes the model for it."""
-    task_type = task_named(config.model.task)
-    if data is not None:
-        dataset = open_given(data, config, "data")
-        if "train" not in dataset.split_names:
-            raise UserError("data has no train split. Give data={'train': (images, labels), ...}.")
-        if len(dataset.class_names) < 2:
-            raise UserError("data has only one class, so any model would score 100%. Add another.")
-    elif config.dataset == GIVEN_DATA:
+    stored = _stored(run)
+    dataset = _dataset(with_task_of(stored, config), run, data)
+    splits, pins = catalog.divide(dataset, config), (run and run.pins()) or earlier
+    task = config.model.task if dataset.task == "classification" else dataset.task
+    return task_named(task).set_up(
+        config, dataset, pins.apply(splits) if pins else splits, mesh, stored
+    )
+
+
+def _dataset(config: Config, run: Run | None, data: Any) -> Dataset:
+    if data is None and config.dataset == GIVEN_DATA:
         raise UserError("This config is of a run whose data came from Python. Pass it as data=.")
-    else:
+    if data is None:
         legacy = run is not None and run.is_of_version_1()
-        dataset = task_type.open_dataset(config.dataset, config, legacy)
-    return task_type.set_up(config, dataset, catalog.divide(dataset, config), mesh, _stored(run))
+        return task_named(config.model.task).open_dataset(config.dataset, config, legacy)
+    dataset = open_given(data, config, "data")
+    if "train" not in dataset.split_names:
+        raise UserError("data has no train split. Give data={'train': (images, labels), ...}.")
+    if len(dataset.class_names) < 2 and dataset.task == "classification":
+        raise UserError("data has only one class, so any model would score 100%. Add another.")
+    return dataset
 
 
 def located(config: Config) -> Config:

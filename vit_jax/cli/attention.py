@@ -63,8 +63,8 @@ def _figures(task: ImageTask, variables: Tree, pixels: np.ndarray) -> Drawn:
         task.require_head()
         raise UserError(f"A {card.model.title} has no attention maps to draw.")
     if card.class_names:
-        best = task.prediction(np.asarray(task.activate(inspected["logits"])), top=1)
-        answer = f"{drawing.label(best['label'], 30)}: {best['probability']:.0%}"
+        outputs = np.asarray(task.activate(inspected["logits"][None]))[0]
+        answer = drawing.label(task.caption(outputs), 36)
     for name, title, values in heat_maps:
         if values.ndim == 2:
             yield name, overlays.beside_image(pixels, values, answer, title)

@@ -1,5 +1,6 @@
 """`vit-jax check-data`."""
 
+import collections
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +21,13 @@ Report = dict[str, Any]
 
 def command(path: str, as_json: bool = False, overrides: Mapping[str, str] | None = None) -> None:
     """Prints as much as was learnt even if the data is refused, since it may explain why."""
-    report: Report = {"path": path, "error": None, "reading": [], "intensity_range": None}
+    report: Report = {
+        "path": path,
+        "error": None,
+        "task": None,
+        "reading": [],
+        "intensity_range": None,
+    }
     report |= {"classes": [], "counts": {}, "images": [], "left_out": [], "findings": []}
     try:
         _check(path, overrides or {}, report)
@@ -41,6 +48,7 @@ def _check(path: str, overrides: Mapping[str, str], report: Report) -> None:
     collection = catalog.collect(root, config)
     report["intensity_range"] = levels = catalog.intensity_range(collection, config)
     report["reading"] = catalog.description(collection, levels)
+    report["task"] = collection.task
     report["classes"] = list(collection.class_numbers)
     report["left_out"] = [{"path": p, "reason": why} for p, why, _ in collection.listing.left_out]
     report["findings"] = findings(collection, levels)
@@ -57,11 +65,20 @@ def _contents(dataset: Dataset, splits: Splits) -> Report:
     for split, source in vars(splits).items():
         paths, labels = source.read(np.arange(len(source)))
         rows = sorted(zip(paths, labels.tolist(), strict=True))
-        images += [{"path": path, "label": classes[n], "split": split} for path, n in rows]
-        counts[split] = dict(
-            zip(classes, np.bincount(labels, minlength=len(classes)).tolist(), strict=True)
-        )
+        images += [{"path": path, **_answer(dataset, x), "split": split} for path, x in rows]
+        if dataset.task == "classification":
+            found = np.bincount(labels, minlength=len(classes))
+        else:
+            found = (labels > 0 if dataset.task == "multilabel" else np.isfinite(labels)).sum(0)
+        counts[split] = dict(zip(classes, found.tolist(), strict=True))
     return {"images": images, "counts": counts}
+
+
+def _answer(dataset: Dataset, label: Any) -> Report:
+    if dataset.task == "classification":
+        return {"label": dataset.class_names[label]}
+    row = dict(zip(dataset.class_names, label, strict=True))
+    return {"values": row} if dataset.task == "regression" else {"labels": [*filter(row.get, row)]}
 
 
 def _as_json(report: Report) -> str:
@@ -73,8 +90,10 @@ def _as_text(report: Report) -> str:
     parts = ["\n".join(report["reading"])] if report["reading"] else []
     if counts := report["counts"]:
         rows = [[name, *(f"{c[name]:,}" for c in counts.values())] for name in report["classes"]]
-        totals = ["all", *(f"{sum(c.values()):,}" for c in counts.values())]
-        parts.append(terminal.table([["class", *counts], *rows, totals]))
+        sizes = collections.Counter(image["split"] for image in report["images"])
+        totals = ["all", *(f"{sizes[split]:,}" for split in counts)]
+        noun = {"multilabel": "label", "regression": "value"}.get(report["task"], "class")
+        parts.append(terminal.table([[noun, *counts], *rows, totals]))
     parts += [finding.text() for finding in report["findings"]]
     if not report["findings"] and not report["error"]:
         parts.append("Nothing is left out, blank or in two splits, and no class is rare.")

@@ -12,12 +12,19 @@ from vit_jax.system.errors import UserError, suggestion
 
 
 def command(
-    model: str, dataset: str | None, split: str | None, as_json: bool, overrides: Mapping[str, str]
+    model: str,
+    dataset: str | None,
+    split: str | None,
+    as_json: bool,
+    overrides: Mapping[str, str],
+    precision: float | None,
+    csv: str | None,
 ) -> None:
     for name in overrides.keys() - READING_FIELDS:
         raise UserError(f"evaluate takes no --config.{name}. {suggestion(name, READING_FIELDS)}")
     parsed = freeze({}, overrides)
     runtime.configure()
     opened = Model.open(model)
-    scores = score(opened, dataset, split, {name: getattr(parsed, name) for name in overrides})
+    reading = {name: getattr(parsed, name) for name in overrides}
+    scores = score(opened, dataset, split, reading, precision, csv)
     print(json.dumps(scores) if as_json else opened.task.describe(scores))

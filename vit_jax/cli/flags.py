@@ -25,6 +25,11 @@ def training(add: Add) -> None:
         help="look those three up; auto may ask a cloud's metadata server, as on a TPU pod",
     )
 
+    refit = add("refit", "train a run again on its changed photos, and compare the two models")
+    refit.add_argument("run", help="the workdir of the earlier run, which is kept")
+    refit.add_argument("--workdir", help="for the new run (default: RUN-2, RUN-3, and so on)")
+    refit.add_argument("--dataset", help="where the photos are now (default: where they were)")
+
     plan = _with_config(add("plan", "show a run's size, FLOPs and memory, without training"))
     plan.add_argument("--memory", type=_bytes, help="of one device, as in 16GB (default: its own)")
     plan.add_argument("--json", dest="as_json", action="store_true", help="print one object")
@@ -36,18 +41,30 @@ def training(add: Add) -> None:
     check_data.add_argument("path", help="a folder of photos, or a table of paths and labels")
     check_data.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
+    audit = _reading(add("audit", "find wrong labels, copies, leaks, outliers and bad pictures"))
+    audit.add_argument("path", help="a folder of photos, or a table of paths and labels")
+    audit.add_argument("--out", default="audit", help="a folder (default: audit)")
+    audit.epilog = f"{audit.epilog} --config.pretrained and --config.image_size choose the model."
+
 
 def using(add: Add) -> None:
-    evaluate = _reading(add("evaluate", "score a model: accuracy by class, or BLEU and perplexity"))
+    evaluate = _reading(add("evaluate", "score a model on labelled images or on sentences"))
     evaluate.add_argument("model", help=_MODEL)
     evaluate.add_argument("--dataset", help="a name, a folder or a table (default: the run's)")
     evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
+    evaluate.add_argument("--csv", metavar="FILE", help="write each image's prediction there")
+    evaluate.add_argument(
+        "--precision", type=_share, help="find the threshold for this precision, such as 0.98"
+    )
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
-    predict = add("predict", "classify image files")
+    predict = add("predict", "give each image file its class, labels or values")
     predict.add_argument("model", help=_MODEL)
     predict.add_argument("images", nargs="+", help="files, or folders to search recursively")
     predict.add_argument("--top", type=_count, default=3, help="classes to show (default: 3)")
+    review = predict.add_mutually_exclusive_group()
+    review.add_argument("--threshold", type=_share, help="mark less certain answers for review")
+    review.add_argument("--precision", type=_share, help="the same, so that the rest reach this")
     styles = predict.add_mutually_exclusive_group()
     for style in ("csv", "json"):
         options = {"dest": "style", "action": "store_const", "const": style, "default": "table"}
@@ -103,6 +120,15 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def _share(text: str) -> float:
+    """Takes 0.98 and 98%."""
+    with contextlib.suppress(ValueError):
+        number = float(text.replace(",", ".").removesuffix("%"))
+        if 0 <= (share := number / 100 if text.endswith("%") else number) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"must be from 0 to 1, as in 0.98 or 98%, not {text!r}")
 
 
 def _bytes(text: str) -> int:

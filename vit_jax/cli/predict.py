@@ -1,7 +1,5 @@
 """`vit-jax predict`."""
 
-import csv
-import itertools
 import json
 import logging
 import sys
@@ -15,27 +13,61 @@ from vit_jax.data.decoding import Unreadable
 from vit_jax.data.own.listing import expand
 from vit_jax.data.preprocessing import decoders
 from vit_jax.inference.runner import BATCH
+from vit_jax.report import spreadsheets
 from vit_jax.system import runtime, terminal
+from vit_jax.system.errors import UserError
+from vit_jax.tasks.images import ImageTask
+from vit_jax.tasks.precision import threshold_for
 
 Row = dict[str, Any]
+
+_MARKS = ("unknown", "review")
 
 log = logging.getLogger(__name__)
 
 
-def command(model: str, images: Sequence[str], top: int, style: str) -> int:
+def command(
+    model: str,
+    images: Sequence[str],
+    top: int,
+    style: str,
+    threshold: float | None,
+    precision: float | None,
+) -> int:
     """Returns 1 if some file could not be read, after predicting all the others."""
     paths, failures = expand(images), list[str]()
     runtime.configure()
     opened = Model.open(model)
     opened.image_task.require_head()
-    rows = _rows(opened, paths, top, failures)
+    if precision is not None:
+        threshold = _threshold(opened.image_task, precision)
+    if threshold is not None:
+        opened.image_task.require_certainty()
+    rows = _rows(opened, paths, top, threshold, failures)
     {"table": _print_table, "csv": _print_csv, "json": _print_json}[style](rows)
     if failures:
         log.warning(f"{len(failures):,} of {len(paths):,} files could not be read.")
     return 1 if failures else 0
 
 
-def _rows(model: Model, paths: list[str], top: int, failures: list[str]) -> Iterator[Row]:
+def _threshold(task: ImageTask, precision: float) -> float:
+    task.require_certainty()
+    confidence, is_right = task.calibration.confidence, task.calibration.is_right
+    if confidence is None or is_right is None:
+        raise UserError(
+            "This model has no validation answers to choose a threshold from. Find one with "
+            "`evaluate --precision`, and give it as --threshold."
+        )
+    if (threshold := threshold_for(precision, confidence, is_right)) is None:
+        log.warning("No threshold reaches that precision, so every answer is marked for review.")
+        return np.inf
+    log.info(f"That precision takes the threshold {threshold:.6f}.")
+    return threshold
+
+
+def _rows(
+    model: Model, paths: list[str], top: int, threshold: float | None, failures: list[str]
+) -> Iterator[Row]:
     task = model.image_task
 
     def fit(path: str) -> np.ndarray | None:
@@ -53,8 +85,8 @@ def _rows(model: Model, paths: list[str], top: int, failures: list[str]) -> Iter
         if not readable:
             continue
         images = np.stack([pixels for _, pixels in readable])
-        for (path, _), outputs in zip(readable, task.predict(model.variables, images), strict=True):
-            yield {"path": path, **task.prediction(outputs, top)}
+        lines = task.decide(model.variables, images, top, threshold)
+        yield from ({"path": path, **line} for (path, _), line in zip(readable, lines, strict=True))
 
 
 def _print_json(rows: Iterable[Row]) -> None:
@@ -63,18 +95,44 @@ def _print_json(rows: Iterable[Row]) -> None:
 
 
 def _print_csv(rows: Iterable[Row]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "index", "probability", "top"])
-    for row in rows:
-        top = "; ".join(f"{c['label']} {c['probability']:.4f}" for c in row["top"])
-        path, label, top = map(terminal.spreadsheet_cell, (row["path"], row["label"], top))
-        writer.writerow([path, label, row["index"], f"{row['probability']:.6f}", top])
+    def fields(row: Row) -> Row:
+        found: Row = {
+            name: row[name] for name in ("path", "label", "index", "probability") if name in row
+        }
+        if "top" in row:
+            found["top"] = "; ".join(f"{c['label']} {c['probability']:.4f}" for c in row["top"])
+        if "labels" in row:
+            found["labels"] = "|".join(row["labels"])
+        found |= {f"score_{name}": score for name, score in row.get("scores", {}).items()}
+        for name, value in row.get("values", {}).items():
+            found[f"value_{name}" if name in ("path", *_MARKS) else name] = value
+        return found | {mark: row[mark] for mark in _MARKS if mark in row}
+
+    spreadsheets.write_rows(sys.stdout, _with_heading(map(fields, rows)))
 
 
 def _print_table(rows: Iterable[Row]) -> None:
-    def cells(row: Row) -> list[str]:
-        others = ", ".join(f"{c['label']} {c['probability']:.1%}" for c in row["top"][1:])
-        return [row["path"], row["label"], f"{row['probability']:11.1%}", others]
+    def listed(pairs: Iterable[tuple[str, float]]) -> str:
+        return ", ".join(f"{name} {probability:.1%}" for name, probability in pairs)
 
-    heading = ["image", "class", "probability", "then"]
-    print(terminal.table(list(itertools.chain([heading], map(cells, rows))), left=4))
+    def cells(row: Row) -> list[tuple[str, str]]:
+        found = [(name, f"{value:,.5g}") for name, value in row.get("values", {}).items()]
+        others = [(c["label"], c["probability"]) for c in row.get("top", ())]
+        if "labels" in row:
+            found = [("labels", listed((x, row["scores"][x]) for x in row["labels"]) or "none")]
+            others = [pair for pair in others if pair[0] not in row["labels"]]
+        elif "label" in row:
+            found = [("class", row["label"]), ("probability", f"{row['probability']:11.1%}")]
+            others = others[1:]
+        if any(mark in row for mark in _MARKS):
+            found.append(("note", next((mark for mark in _MARKS if row.get(mark)), "")))
+        return [("image", row["path"]), *found, *[("then", listed(others))] * ("top" in row)]
+
+    if lines := list(map(cells, rows)):
+        heading = [name for name, _ in lines[0]]
+        print(terminal.table([heading, *([x for _, x in line] for line in lines)], len(heading)))
+
+
+def _with_heading(rows: Iterable[Row]) -> Iterator[Iterable[Any]]:
+    for number, row in enumerate(rows):
+        yield from [list(row), [*row.values()]] if number == 0 else [[*row.values()]]

@@ -57,16 +57,19 @@ class FinetuneConfig:
     probe: bool = False  # fit only a linear head, on frozen features
     layers: Whole | None = None  # how many of the last blocks train, beside the head; None: all
     layer_decay: Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 1.0
+    head: Literal["probe", "zero"] = "probe"  # what a new head starts from
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     dataset: str = "cifar10"
+    task: Literal["auto", "classification", "multilabel", "regression"] = "auto"
     train_split: str = "train"
     val_split: str | None = None  # None: the dataset's own, or else val_fraction of train_split
     test_split: str | None = None
     val_fraction: Fraction = 0.1
     image_size: Side | None = None  # None: the dataset's own
+    resize: Literal["auto", "crop", "squeeze", "pad"] = "auto"  # how a photo gets that size
 
     path_column: Column | None = None  # None: found by its heading or its content
     label_columns: tuple[Column, ...] | None = None
@@ -96,6 +99,7 @@ class Config:
     label_smoothing: Fraction = 0.0
     class_weights: Literal["none", "balanced"] = "none"
     ema: Fraction = 0.0  # the decay of the weights' moving average; 0 turns it off
+    calibrate: bool | None = None  # None: for fine-tunes, and for photos from a folder or a table
     seed: Whole = 0
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -138,4 +142,5 @@ LATER_FIELDS: dict[str, object] = {
     **dict.fromkeys(("path_column", "label_columns", "split_column", "group_column")),
     **{"leaf_classes": False, "intensity_range": None, "model.bottleneck": None},
     **dict.fromkeys(("model.rotary", "model.relative_bias", "model.mlp_conv"), False),
+    **{"task": "auto", "resize": "auto", "calibrate": None, "finetune.head": "probe"},
 }

@@ -1,5 +1,6 @@
 """Data that is given from Python: arrays, or a user's own sources."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -40,30 +41,52 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
-        """Returns an image and an integer label for each index. An image is a uint8 array [height,
-        width, channels], a path, a Pillow image or a file's bytes."""
+        """Returns an image and a label for each index. An image is a uint8 array [height, width,
+        channels], a path, a Pillow image or a file's bytes. A label is a class's number; or a row
+        of 0 and 1 for multi-label, or of numbers for regression."""
 
 
-def open_arrays(data: Any, argument: str = "data") -> Dataset:
+def open_arrays(data: Any, argument: str = "data", task: str = "auto") -> Dataset:
     """Takes a dict of splits, or the training split alone. Errors name it as `argument`."""
     parts = data if isinstance(data, Mapping) else {"train": data}
+    if task == "auto":
+        task = "multilabel" if any(map(_has_several_labels, parts.values())) else "classification"
     sources: dict[str, internal.Source] = {}
     for key, part in parts.items():
         if (split := _SPLITS.get(str(key).lower())) is None:
             raise UserError(f"{argument} has the key {key!r}. {suggestion(str(key), _SPLITS)}")
         if split in sources:
             raise UserError(f"{argument} has two keys for its {split} split. Keep one.")
-        sources[split] = _source(part, f"{argument}[{key!r}]" if parts is data else argument)
+        sources[split] = _source(part, f"{argument}[{key!r}]" if parts is data else argument, task)
     if not sources:
         raise UserError(f"{argument} is empty. Give {argument}={{'train': (images, labels)}}.")
 
     first = sources.get("train") or next(iter(sources.values()))
-    classes = 1 + max(int(labels_of(source).max()) for source in sources.values())
-    names = tuple(map(str, getattr(first, "class_names", None) or range(classes)))
-    if len(names) < classes:
-        raise UserError(f"{argument} has the label {classes - 1}, but {len(names)} class_names.")
+    names = _names(first, [labels_of(source) for source in sources.values()], argument)
     readers = {split: functools.partial(sources.__getitem__, split) for split in sources}
-    return Dataset(names, _image_shape(first), tuple(readers), sliced(readers))
+    return Dataset(names, _image_shape(first), tuple(readers), sliced(readers), task=task)
+
+
+def _has_several_labels(part: Any) -> bool:
+    is_pair = isinstance(part, tuple | list) and len(part) == 2
+    with contextlib.suppress(ValueError):  # `_labels` refuses what is not an array
+        labels = np.asarray(part[1] if is_pair else 0)
+        is_binary = labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all()
+        return bool(is_binary and (labels.sum(axis=1) != 1).any())
+    return False
+
+
+def _names(first: Any, labels: list[np.ndarray], argument: str) -> tuple[str, ...]:
+    are_rows = labels[0].ndim > 1
+    counts = {x.shape[1] if are_rows else 1 + int(x.max()) for x in labels}
+    names = tuple(map(str, getattr(first, "class_names", None) or range(max(counts))))
+    if are_rows and counts != {len(names)}:
+        raise UserError(f"Each row of labels in {argument} must have {len(names)} values.")
+    if len(names) < max(counts):
+        raise UserError(
+            f"{argument} has the label {max(counts) - 1}, but {len(names)} class_names."
+        )
+    return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +95,7 @@ class _Checked:
 
     source: Any
     name: str
+    task: str
 
     def __len__(self) -> int:
         return len(self.source)
@@ -91,7 +115,7 @@ class _Checked:
             raise UserError(f"{self.name}.read(indices) must return one image and label for each.")
         is_stacked = getattr(pair[0], "ndim", 0) > 1
         pictures = _images(pair[0], self.name) if is_stacked else pair[0]
-        return pictures, _labels(pair[1], len(indices), self.name)
+        return pictures, _labels(pair[1], len(indices), self.name, self.task)
 
     def fingerprint(self) -> str:
         if hasattr(self.source, "fingerprint"):
@@ -99,13 +123,13 @@ class _Checked:
         return checksum(labels_of(self), *self.sample)
 
 
-def _source(part: Any, name: str) -> internal.Source:
+def _source(part: Any, name: str, task: str) -> internal.Source:
     source: internal.Source
     if hasattr(part, "read") and hasattr(part, "__len__"):
-        source = _Checked(part, name)
+        source = _Checked(part, name, task)
     elif isinstance(part, tuple | list) and len(part) == 2:
         images = _images(part[0], name)
-        source = ArraySource(images, _labels(part[1], len(images), name))
+        source = ArraySource(images, _labels(part[1], len(images), name, task))
     else:
         raise UserError(f"{name} must be {_FORMS}, not a {type(part).__name__}.")
     if not len(source):
@@ -135,8 +159,24 @@ def _images(given: Any, name: str) -> np.ndarray:
     return images
 
 
-def _labels(given: Any, count: int, name: str) -> np.ndarray:
+def _rows(labels: np.ndarray, count: int, name: str, task: str) -> np.ndarray:
+    rows = labels[:, None] if labels.ndim == 1 else labels
+    if rows.ndim != 2 or len(rows) != count or not rows.shape[1] or rows.dtype.kind not in "iubf":
+        raise UserError(
+            f"The labels of {name} must be a row of numbers for each of its {count:,} images, "
+            f"not {labels.dtype} {list(labels.shape)}."
+        )
+    if task == "multilabel" and not np.isin(rows, (0, 1)).all():
+        raise UserError(f"For multi-label, the labels of {name} must be rows of 0 and 1.")
+    if not (np.abs(rows.astype(float)) <= 1e18).all():
+        raise UserError(f"The labels of {name} hold NaN, or a number beyond 1e18. Remove those.")
+    return rows.astype(np.float32)
+
+
+def _labels(given: Any, count: int, name: str, task: str) -> np.ndarray:
     labels = np.asarray(given)
+    if task in internal.ROW_TASKS:
+        return _rows(labels, count, name, task)
     if labels.shape not in ((count,), (count, 1)):
         raise UserError(
             f"The labels of {name} must be one integer for each of its {count:,} images, not "
@@ -145,7 +185,10 @@ def _labels(given: Any, count: int, name: str) -> np.ndarray:
             * (labels.ndim > 1)
         )
     if count and labels.dtype.kind not in "iub":
-        raise UserError(f"The labels of {name} must be integers, not {labels.dtype}.")
+        raise UserError(
+            f"The labels of {name} must be integers, not {labels.dtype}. "
+            "To predict numbers, set config.task to regression."
+        )
     if count and not 0 <= int(labels.min()) <= int(labels.max()) < MAX_CLASSES:
         raise UserError(
             f"The labels of {name} must be from 0 to below {MAX_CLASSES:,}, but they run from "

@@ -14,9 +14,18 @@ from vit_jax.data.overlap import warn_of_overlap
 from vit_jax.data.own import legacy as old_rules
 from vit_jax.data.own import names, reading
 from vit_jax.data.own.findings import findings
-from vit_jax.data.own.listing import Refusal, single_label
+from vit_jax.data.own.listing import Refusal
 from vit_jax.data.own.photos import Collection, PhotoSource
-from vit_jax.data.source import Dataset, Source, Splits, Subset, checksum
+from vit_jax.data.source import (
+    ROW_TASKS,
+    Dataset,
+    Source,
+    Splits,
+    Subset,
+    checksum,
+    counted_outputs,
+    with_rows,
+)
 from vit_jax.data.tfds import open_tfds
 from vit_jax.system import terminal
 from vit_jax.system.errors import UserError, suggestion
@@ -37,10 +46,13 @@ def open_dataset(name: str, config: Config | None = None, *, legacy: bool = Fals
     """Opens a built-in dataset, one of TFDS, a folder or a table.
 
     Args:
-      config: its column fields, `leaf_classes` and `intensity_range` say how to read the data.
+      config: its task, columns, `leaf_classes` and `intensity_range` say how to read the data.
       legacy: reads and divides photos as version 0.1.0 did, for a run that it began.
     """
     config = config or Config()
+    if config.task in ROW_TASKS and (name in BUILT_IN or name.startswith("tfds:")):
+        classes = open_dataset(name, dataclasses.replace(config, task="classification"))
+        return with_rows(classes, config.task)
     if name.startswith("tfds:"):
         dataset = open_tfds(name.removeprefix("tfds:"))
         return dataclasses.replace(dataset, intensity_range=config.intensity_range)
@@ -57,13 +69,13 @@ def open_dataset(name: str, config: Config | None = None, *, legacy: bool = Fals
 
 def open_frame(frame: Any, config: Config) -> Dataset:
     """Opens a DataFrame like a table. Its paths are absolute, or start at the current folder."""
-    listing = single_label(reading.read_frame(frame, config))
+    listing = reading.read_frame(frame, config)
     return _announced(Collection.inspect(f"the DataFrame in {Path.cwd()}", listing), config)
 
 
 def collect(path: Path, config: Config) -> Collection:
     """Lists and checks the photos of a folder or a table."""
-    return Collection.inspect(path, single_label(reading.read_path(path, config)))
+    return Collection.inspect(path, reading.read_path(path, config))
 
 
 def intensity_range(collection: Collection, config: Config) -> Range | None:
@@ -80,10 +92,11 @@ def intensity_range(collection: Collection, config: Config) -> Range | None:
 def description(collection: Collection, intensity_range: Range | None) -> list[str]:
     """A few lines on how the photos were read."""
     images = names.counted(len(collection.entries), "image")
-    classes = names.counted(len(collection.class_numbers), "class")
+    classes = counted_outputs(len(collection.class_numbers), collection.task)
+    word = "in" if collection.task == "classification" else "with"
     lines = [
         *collection.listing.notes,
-        f"Found {images} in {classes}: {names.some(collection.class_numbers)}.",
+        f"Found {images} {word} {classes}: {names.some(collection.class_numbers)}.",
     ]
     if intensity_range:
         lines.append(
@@ -139,9 +152,8 @@ def divide(dataset: Dataset, config: Config) -> Splits:
 
 def _require_two_classes(dataset: Dataset, train: Source) -> None:
     whole = train.source if isinstance(train, Subset) else train
-    if len(dataset.class_names) == 1 and not (
-        isinstance(whole, PhotoSource) and whole.collection.is_legacy
-    ):
+    is_legacy = isinstance(whole, PhotoSource) and whole.collection.is_legacy
+    if len(dataset.class_names) == 1 and dataset.task == "classification" and not is_legacy:
         raise Refusal(
             f"config.dataset has only one class, {dataset.class_names[0]}, so any model would "
             "score 100%. Give the folder that holds a folder for each class, or choose the "

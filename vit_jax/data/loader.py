@@ -102,17 +102,22 @@ class ImageLoader:
             plan = jax.device_put(plan, parallel.replicated(self.mesh))
             yield from (gather(data, plan, row) for row in rows)
 
-    def in_order(self, batch: int) -> Iterator[Batch]:
-        """Every example once. The last batch is padded to the shape of the others."""
-        count = len(self.source)
-        batches = -(-count // batch)
-        size = -(-count // (batches * self.mesh.size)) * self.mesh.size  # the least padding
+    def in_order(self, batch: int, like: int = 0) -> Iterator[Batch]:
+        """Every example once. The last batch is padded to the shape of the others.
+
+        Args:
+          like: the length of another source, whose batches' shape is compiled already.
+        """
+        count, devices = len(self.source), self.mesh.size
+        batches = -(-(like or count) // batch)
+        size = -(-(like or count) // (batches * devices)) * devices  # the least padding
+        label = np.asarray(self.source.read(np.zeros(1, int))[1])
 
         def read(first: int) -> Batch:
             indices = parallel.own_rows(np.arange(first, first + size))
             real = indices[indices < count]
             images = np.zeros((len(indices), *self.preprocessing.shape), np.uint8)
-            labels = np.zeros(len(indices), np.int32)
+            labels = np.zeros((len(indices), *label.shape[1:]), label.dtype)
             if len(real):
                 pictures, labels[: len(real)] = self.source.read(real)
                 images[: len(real)] = self.preprocessing.fit_all(pictures)

@@ -32,8 +32,9 @@ class RandomCrop:
     def area(self) -> float:
         return self.smallest_area + (1 - self.smallest_area) * self.draws[0]
 
-    def box(self, width: int, height: int) -> Box:
-        ratio = (4 / 3) ** (2 * self.draws[1] - 1)
+    def box(self, width: int, height: int, around: float = 1.0) -> Box:
+        """The aspect ratio is multiplied by `around`."""
+        ratio = around * (4 / 3) ** (2 * self.draws[1] - 1)
         area = self.area * width * height
         w, h = math.sqrt(area * ratio), math.sqrt(area / ratio)
         shrink = min(1, width / w, height / h)
@@ -52,6 +53,7 @@ class Preprocessing:
     centering: Literal["floor", "round"] = "floor"  # of an odd margin: transformers', or timm's
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     intensity_range: tuple[float, float] | None = None  # black and white, above 8 bits
+    whole: Literal["squeeze", "pad"] | None = None  # if set, training's crops keep a photo's shape
 
     def check(self) -> None:
         if len(self.mean) not in (1, 3) or len(self.std) != len(self.mean):
@@ -84,8 +86,10 @@ class Preprocessing:
         needed = side / math.sqrt(crop.area * 3 / 4) if crop else 8 * (self.shortest_side or side)
         image = decode(picture, len(self.mean), math.ceil(needed), self.intensity_range)
         resample = Image.Resampling[self.interpolation.upper()]
-        if crop or self.shortest_side is None:
-            box = crop.box(*image.size) if crop else None
+        if self.whole == "pad":
+            image = self._padded(image.crop(self._box(crop, image)) if crop else image, resample)
+        elif crop or self.shortest_side is None:
+            box = self._box(crop, image) if crop else None
             image = image.resize((self.width, self.height), resample, box)
         else:
             image = self._centre(image, self.shortest_side, resample)
@@ -95,6 +99,26 @@ class Preprocessing:
         """The same share of a picture, at another resolution."""
         shortest = self.shortest_side and self.shortest_side * side // max(self.height, self.width)
         return dataclasses.replace(self, height=side, width=side, shortest_side=shortest)
+
+    def with_resize(self, resize: str) -> "Preprocessing":
+        """Takes a value of `config.resize` other than `auto`."""
+        if resize == "crop":
+            side = self.shortest_side or max(self.height, self.width)
+            return dataclasses.replace(self, shortest_side=side, whole=None)
+        return dataclasses.replace(self, shortest_side=None, whole=resize)  # type: ignore[arg-type]
+
+    def _box(self, crop: RandomCrop, image: Image.Image) -> Box:
+        return crop.box(*image.size, image.width / image.height if self.whole else 1.0)
+
+    def _padded(self, image: Image.Image, resample: Image.Resampling) -> Image.Image:
+        """The whole picture in its own shape, centred on the mean colour."""
+        scale = min(self.width / max(image.width, 1), self.height / max(image.height, 1))
+        width, height = (max(1, round(scale * side)) for side in image.size)
+        colour = tuple(round(255 * mean) for mean in self.mean)
+        canvas = Image.new(image.mode, (self.width, self.height), colour)
+        corner = (self.width - width) // 2, (self.height - height) // 2
+        canvas.paste(image.resize((width, height), resample), corner)
+        return canvas
 
     def _centre(self, image: Image.Image, shortest: int, resample: Image.Resampling) -> Image.Image:
         """Resizes the whole picture, and then crops whole pixels, as transformers and timm do."""

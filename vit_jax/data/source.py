@@ -15,6 +15,9 @@ from vit_jax.system.errors import UserError, suggestion
 Picture = np.ndarray | Image.Image | bytes | str | os.PathLike[str]
 Pictures = Sequence[Picture] | np.ndarray
 
+# An example's label is a class's number; or, in these tasks, a row of float32, one for each name.
+ROW_TASKS = ("multilabel", "regression")
+
 
 class Source(Protocol):
     """Examples by number. A source knows nothing of order, hosts or augmentation."""
@@ -35,6 +38,7 @@ class Dataset:
     split_names: tuple[str, ...]
     split: Callable[[str], Source]  # takes a name, or a slice such as `train[:10%]`
     intensity_range: tuple[float, float] | None = None  # black and white, above 8 bits
+    task: str = "classification"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +84,38 @@ class Subset:
         return checksum(self.source.fingerprint().encode(), self.indices.astype(np.int64))
 
 
+@dataclasses.dataclass(frozen=True)
+class _OneHot:
+    source: Source
+    classes: int
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        pictures, labels = self.source.read(indices)
+        return pictures, (labels[:, None] == np.arange(self.classes)).astype(np.float32)
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+
+def with_rows(dataset: Dataset, task: str) -> Dataset:
+    """A dataset of classes, as one of labels."""
+    if task == "regression":
+        raise UserError("This dataset has classes, not numbers. For regression, give a table.")
+    count = len(dataset.class_names)
+    return dataclasses.replace(
+        dataset, split=lambda spec: _OneHot(dataset.split(spec), count), task=task
+    )
+
+
+def counted_outputs(count: int, task: str) -> str:
+    """As in `10 classes`."""
+    nouns = {"multilabel": ("label", "labels"), "regression": ("value", "values")}
+    return f"{count:,} {nouns.get(task, ('class', 'classes'))[count != 1]}"
+
+
 def checksum(*parts: np.ndarray | bytes) -> str:
     value = 0
     for part in parts:
@@ -117,7 +153,23 @@ def _position(bound: str, length: int) -> int:
     return round(float(bound[:-1]) * length / 100) if bound.endswith("%") else int(bound)
 
 
+def strata(labels: np.ndarray, task: str) -> np.ndarray:
+    """A number for each example, of which every split should get its share: its class, or its
+    rarest label."""
+    if task != "multilabel":
+        return np.zeros(len(labels), np.int32) if task == "regression" else labels
+    rarest = np.where(labels > 0, labels.sum(axis=0), np.inf).argmin(axis=1)
+    return np.where(labels.any(axis=1), rarest + 1, 0)
+
+
+def sample_of(source: Source, most: int) -> Source:
+    """Examples from all over the source."""
+    if len(source) <= most:
+        return source
+    return Subset(source, np.linspace(0, len(source) - 1, most, dtype=np.int64))
+
+
 def labels_of(source: Source) -> np.ndarray:
     starts = range(0, len(source), 4096)
     parts = [source.read(np.arange(n, min(n + 4096, len(source))))[1] for n in starts]
-    return np.concatenate([np.zeros(0, np.int32), *parts])
+    return np.concatenate(parts) if parts else np.zeros(0, np.int32)

@@ -3,30 +3,38 @@
 ONNX and StableHLO run without this package. They take uint8 images and normalise them themselves.
 """
 
+import base64
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from vit_jax.fast.execution import Execution
 from vit_jax.inference.images import forward
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree
+from vit_jax.storage.calibration import Calibration
 
 FORMAT_VERSION = 1
-OUTPUTS = ("probabilities", "logits", "features")
 
 
 @dataclasses.dataclass(frozen=True)
 class Servable:
     card: ImageCard
     variables: Tree
-    activate: Callable[[Any], Any]  # from logits to probabilities
+    activate: Callable[[Any], Any]  # from logits to probabilities, or to values
+    output_name: str = "probabilities"
+    calibration: Calibration = dataclasses.field(default_factory=Calibration)
+
+    @property
+    def outputs(self) -> tuple[str, str, str]:
+        return self.output_name, "logits", "features"
 
     def function(self) -> Callable[[jax.Array], tuple]:
-        """From images to `OUTPUTS`."""
+        """From images to `outputs`."""
         card, variables = self.card, jax.device_put(self.variables)
         apply = functools.partial(Execution(card.layout).apply, card.network)
 
@@ -37,8 +45,17 @@ class Servable:
         return serve
 
     def metadata(self) -> dict[str, Any]:
+        thresholds, references = self.calibration.thresholds, self.calibration.references
+        optional: dict[str, Any] = {} if thresholds is None else {"thresholds": thresholds.tolist()}
+        if references is not None:
+            optional["unknown"] = {
+                "references": base64.b64encode(references.tobytes()).decode(),
+                "least_similarity": np.asarray(self.calibration.least_similarity).item(),
+            }
         return {
             "format_version": FORMAT_VERSION,
             "labels": self.card.class_names,
             "preprocessing": dataclasses.asdict(self.card.preprocessing),
+            "task": self.card.task,
+            **optional,
         }

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from vit_jax.exporting import OUTPUTS, Servable
+from vit_jax.exporting import Servable
 from vit_jax.fast.layers import is_usual_layer_norm
 from vit_jax.system.errors import UserError, explaining
 
@@ -34,6 +34,8 @@ _MAX_BYTES = 2**31 - 2**24  # of one protocol buffer
 _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "max", "neg", "exp", "erf")},
     **{
+        "min": "Min",
+        "sin": "Sin",
         "logistic": "Sigmoid",
         "tanh": "Tanh",
         "sqrt": "Sqrt",
@@ -64,7 +66,7 @@ def write(path: Path, servable: Servable) -> None:
     serve, graph = servable.function(), _Graph()
     with nn.intercept_methods(_marking_layer_norms):
         traced = jax.make_jaxpr(serve)(images)
-    for name, value in zip(OUTPUTS, graph.call(traced, [_Value("images")]), strict=True):
+    for name, value in zip(servable.outputs, graph.call(traced, [_Value("images")]), strict=True):
         graph.nodes.append(onnx.helper.make_node("Identity", [value.name], [name]))
 
     def port(name: str, aval: Any) -> Any:
@@ -72,7 +74,7 @@ def write(path: Path, servable: Servable) -> None:
         return onnx.helper.make_tensor_value_info(name, kind, ["batch", *aval.shape[1:]])
 
     inputs = [port("images", traced.in_avals[0])]
-    outputs = list(map(port, OUTPUTS, traced.out_avals))
+    outputs = list(map(port, servable.outputs, traced.out_avals))
     model = onnx.helper.make_model_gen_version(
         onnx.helper.make_graph(graph.nodes, card.model.title, inputs, outputs, graph.constants),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
@@ -87,7 +89,7 @@ def run(path: Path, images: np.ndarray, servable: Servable) -> Sequence[np.ndarr
     """Returns the logits and the features, from onnxruntime."""
     with explaining("The ONNX export does not run, so it was not kept"):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return session.run(OUTPUTS[1:], {"images": images})
+        return session.run(servable.outputs[1:], {"images": images})
 
 
 def _marking_layer_norms(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

@@ -19,7 +19,7 @@ def existing(path: Path) -> dict[Path, bool]:
 
 def write(path: Path, servable: Servable) -> None:
     path.mkdir()
-    export.write(files.resolve(path), servable.card, servable.variables)
+    export.write(files.resolve(path), servable.card, servable.variables, servable.calibration)
 
 
 def run(path: Path, images: np.ndarray, servable: Servable) -> Sequence[np.ndarray]:

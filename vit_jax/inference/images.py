@@ -3,24 +3,31 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.data.loader import ImageLoader
-from vit_jax.data.source import Source
+from vit_jax.data.source import Source, labels_of
 from vit_jax.inference.runner import BATCH, Runner
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree, record
 from vit_jax.storage.features import FeatureCache
 from vit_jax.system import parallel, terminal
 
+log = logging.getLogger(__name__)
+
 
 class Output(NamedTuple):
     logits: Any
     features: Any  # the head's input
+
+
+Batches = Iterator[tuple[Output, np.ndarray]]  # with their labels
 
 
 class ImageRunner(Runner):
@@ -30,13 +37,14 @@ class ImageRunner(Runner):
         """For uint8 images that the preprocessing has fitted already."""
         return self.run(_forward, variables, pixels)
 
-    def logits(self, variables: Tree, source: Source, batch: int) -> Iterator[tuple[Any, Any]]:
-        """Yields the logits and the labels of a source's examples, in order, batch by batch."""
+    def batches(self, variables: Tree, source: Source, batch: int, like: int = 0) -> Batches:
+        """Goes through a source's examples in order. `ImageLoader.in_order` explains `like`."""
         forward = self.compiled(_forward)
-        for part in ImageLoader(source, self.card.preprocessing, self.mesh).in_order(batch):
-            found = forward(variables, part.inputs).logits, part.targets, part.weights
-            logits, labels, weights = map(parallel.to_host, found)
-            yield logits[weights > 0], labels[weights > 0]
+        for part in ImageLoader(source, self.card.preprocessing, self.mesh).in_order(batch, like):
+            is_real = parallel.to_host(part.weights) > 0
+            found = *forward(variables, part.inputs), part.targets
+            logits, features, labels = (parallel.to_host(x)[is_real] for x in found)
+            yield Output(logits, features), labels
 
 
 class FrozenBackbone(ImageRunner):
@@ -50,27 +58,43 @@ class FrozenBackbone(ImageRunner):
         quick.execution = dataclasses.replace(self.execution, evaluation_dtype=self.execution.dtype)
         return quick
 
-    def features(self, variables: Tree, source: Source) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the features and the labels of all the examples."""
-        features, labels = list[np.ndarray](), np.zeros(len(source), np.int32)
-        cache = FeatureCache(self.card, variables, jnp.dtype(self.execution.evaluation_dtype).name)
+    def features(self, variables: Tree, source: Source) -> np.ndarray:
+        """Those of the family's widest pooling, so that one cache serves all of them."""
+        runner, dtype = self._widest, jnp.dtype(self.execution.evaluation_dtype).name
+        variables = with_zero_head(runner.card, variables)
+        cache, features = FeatureCache(runner.card, variables, dtype), list[np.ndarray]()
+        placed = runner.place(variables)
         with (
             contextlib.closing(cache),
             terminal.progress_bar("Features", len(source), " images") as bar,
         ):
             for first in range(0, len(source), 2 * BATCH):
                 indices = np.arange(first, min(first + 2 * BATCH, len(source)))
-                pictures, labels[indices] = source.read(indices)
-                pixels = self.card.preprocessing.fit_all(pictures)
-                features.extend(cache.features(pixels, lambda x: self.outputs(variables, x)[1]))
+                pixels = self.card.preprocessing.fit_all(source.read(indices)[0])
+                features.extend(cache.features(pixels, lambda x: runner.outputs(placed, x)[1]))
                 bar.update(len(indices))
-        return np.array(features), labels
+        if cache.computed:
+            log.info(f"Computed the features of {cache.computed:,} of {len(source):,} images.")
+        return np.array(features).reshape(len(source), runner.card.feature_width)
 
-    def logits(self, variables: Tree, source: Source, batch: int) -> Iterator[tuple[Any, Any]]:
-        (features, labels), head = self.features(variables, source), variables["params"]["head"]
-        kernel, bias = np.asarray(head["kernel"]), np.asarray(head["bias"])
+    def batches(self, variables: Tree, source: Source, batch: int, like: int = 0) -> Batches:
+        kernel, bias = (np.asarray(variables["params"]["head"][n]) for n in ("kernel", "bias"))
+        features, labels = self.features(variables, source)[:, : len(kernel)], labels_of(source)
         for first in range(0, len(labels), batch):
-            yield features[first : first + batch] @ kernel + bias, labels[first : first + batch]
+            part = features[first : first + batch]
+            yield Output(part @ kernel + bias, part), labels[first : first + batch]
+
+    @functools.cached_property
+    def _widest(self) -> ImageRunner:
+        *_, model = self.card.model.poolings().values()
+        runner = ImageRunner(dataclasses.replace(self.card, model=model, class_names=()), self.mesh)
+        runner.execution = dataclasses.replace(self.execution, layout=runner.card.layout)
+        return runner
+
+
+def with_zero_head(card: ImageCard, variables: Tree) -> Tree:
+    head = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), card.shapes["params"]["head"])
+    return {**variables, "params": {**variables["params"], "head": head}}
 
 
 def forward(apply: Any, card: ImageCard, variables: Tree, pixels: Any) -> Output:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.source import counted_outputs
 from vit_jax.data.text.vocabulary import Vocabulary
 from vit_jax.models import tracing
 from vit_jax.models.custom import CustomConfig
@@ -78,11 +79,22 @@ class Card:
 
 
 @dataclasses.dataclass(frozen=True)
+class ValueScales:
+    """Of each value that a model predicts, in its training data."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    median: tuple[float, ...]
+    grades: tuple[tuple[float, float] | None, ...]  # the lowest and highest, if there are few
+
+
+@dataclasses.dataclass(frozen=True)
 class ImageCard(Card):
     model: ImageFamily
     class_names: tuple[str, ...]
     preprocessing: Preprocessing
     task: str = "classification"
+    value_scales: ValueScales | None = None  # for regression
 
     @property
     def image_size(self) -> Size:
@@ -99,7 +111,12 @@ class ImageCard(Card):
 
     @property
     def outputs(self) -> str:
-        return f"{len(self.class_names):,} classes"
+        return counted_outputs(len(self.class_names), self.task)
+
+    @property
+    def feature_width(self) -> int:
+        """Of a built-in family."""
+        return self.shapes["params"]["head"]["kernel"].shape[0]
 
     def example(self, size: Size | None = None) -> tuple[jax.ShapeDtypeStruct, ...]:
         shape = (1, *(size or self.image_size), self.preprocessing.shape[-1])

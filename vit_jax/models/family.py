@@ -80,6 +80,11 @@ class ImageFamily(Family):
         """The architecture and its trained parameters, for images of another size."""
         return self, params
 
+    def poolings(self) -> dict[str, Self]:
+        """By name, the architectures that share these weights and give the head other features.
+        Each one's features begin with those of the one before."""
+        return {"pooled features": self}
+
     def feature_maps(
         self, network: nn.Module, variables: Tree, images: Array, layout: Layout
     ) -> list[Array]:

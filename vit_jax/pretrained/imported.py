@@ -11,6 +11,7 @@ import numpy as np
 from vit_jax.models.card import ImageCard
 from vit_jax.models.family import Size
 from vit_jax.models.tracing import Tree
+from vit_jax.storage.calibration import Calibration
 from vit_jax.storage.formats import by_path
 from vit_jax.system.errors import UserError, listed
 
@@ -23,11 +24,16 @@ class Imported:
     card: ImageCard
     variables: Tree  # NumPy arrays; the head may be missing
     stored_size: Size | None = None  # that the weights are for, if it is not the card's
+    calibration: Calibration = dataclasses.field(default_factory=Calibration)
 
     def fitted(
-        self, image_size: int | None = None, class_names: Sequence[str] | None = None
+        self, image_size: int | None = None, outputs: tuple[Sequence[str], str] | None = None
     ) -> tuple[ImageCard, Tree]:
-        """The card and the variables, at another resolution or with a new head if asked."""
+        """The card and the variables, at another resolution or with a new head if asked.
+
+        Args:
+          outputs: the names and the task of a new head.
+        """
         card, params = self.card, dict(self.variables["params"])
         if image_size:
             card = dataclasses.replace(card, preprocessing=card.preprocessing.resized(image_size))
@@ -35,11 +41,10 @@ class Imported:
             params, self.stored_size or self.card.image_size, card.image_size
         )
         card = dataclasses.replace(card, model=model)
-        if class_names is not None and tuple(class_names) != card.class_names:
-            log.info(
-                f"Reset the head, from {len(card.class_names):,} to {len(class_names):,} classes."
-            )
-            card = dataclasses.replace(card, class_names=tuple(class_names))
+        if outputs:
+            before, (names, task) = card.outputs, outputs
+            card = ImageCard(card.model, tuple(names), card.preprocessing, task)
+            log.info(f"Reset the head, from {before} to {card.outputs}.")
             params.pop("head", None)
         if "head" in card.shapes["params"] and "head" not in params:
             head = card.shapes["params"]["head"]

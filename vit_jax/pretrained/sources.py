@@ -32,10 +32,11 @@ def open_model(model: str | os.PathLike[str], module: Any = None) -> Imported:
         )
     if (run := Run.of_model(path)).exists():
         card, variables = run.weights(module)
-        return Imported(name, for_images(card, name), variables)
+        return Imported(name, for_images(card, name), variables, calibration=run.calibration())
     if path.is_dir() and (path / export.WEIGHTS).exists():
         tensors = read_safetensors(Path(path / export.WEIGHTS))
-        return Imported(name, *export.read(path, tensors, module))
+        image_card, variables, calibration = export.read(path, tensors, module)
+        return Imported(name, image_card, variables, calibration=calibration)
     if path.suffix == ".npz" or (path.is_dir() and (path / "config.json").exists()):
         return _foreign(name, Path(path), module)
     raise UserError(

@@ -1,6 +1,6 @@
 """How runs learnt, and what they answered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,17 +8,19 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from vit_jax.models.card import ImageCard
-from vit_jax.report.drawing import canvas, colour, dashes, label
+from vit_jax.report.drawing import bare, canvas, colour, dashes, label
 from vit_jax.report.records import Group
-from vit_jax.tasks.scores import MOST_IN_A_MATRIX
+from vit_jax.tasks.scores import MOST_IN_A_MATRIX, most_confused
 
-_MOST_CLASSES = 20  # that are named in a figure
+MOST_NAMES = 20  # that are named in a figure
 _AXES = {
     "step": ("step", 1),
     "train_flops": ("training FLOPs", 1),
     "seconds": ("minutes", 1 / 60),
     "train_loss": ("training loss", 1),
     "val_accuracy": ("validation accuracy, %", 100),
+    "val_mean_average_precision": ("validation mean average precision", 1),
+    "val_mean_absolute_error": ("validation mean absolute error", 1),
 }
 
 
@@ -40,7 +42,7 @@ def curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
                 )
     axes.set(xlabel=x_name, ylabel=y_name, xlim=(0, None))
     axes.grid(alpha=0.25)
-    _add_legend(figure, legend)
+    add_legend(figure, legend)
     return figure if legend else None
 
 
@@ -48,7 +50,7 @@ def by_class(groups: Sequence[Group]) -> Figure:
     """For groups with the same test set. Of many classes, it shows the hardest."""
     recalls = np.array([_recalls(group) for group in groups])
     present = np.flatnonzero(np.isfinite(recalls).all(axis=0))
-    hardest = present[np.argsort(recalls[:, present].mean(axis=0), kind="stable")][:_MOST_CLASSES]
+    hardest = present[np.argsort(recalls[:, present].mean(axis=0), kind="stable")][:MOST_NAMES]
     figure, axes = canvas(height=1.2 + 0.22 * len(hardest) + 0.1 * len(groups))
     legend = {}
     for number, (group, recall) in enumerate(zip(groups, recalls, strict=True)):
@@ -59,24 +61,24 @@ def by_class(groups: Sequence[Group]) -> Figure:
             color=colour(number),
             alpha=0.8,
         )
-    axes.set_yticks(range(len(hardest)), [label(_classes(groups[0])[n]) for n in hardest])
+    axes.set_yticks(range(len(hardest)), [label(class_names(groups[0])[n]) for n in hardest])
     some = (
         f", the {len(hardest)} hardest of {len(present):,}" if len(present) > len(hardest) else ""
     )
     axes.set(xlabel=f"test accuracy by class, %{some}", ylim=(-0.6, len(hardest) - 0.4))
     axes.grid(alpha=0.25)
-    _add_legend(figure, legend)
+    add_legend(figure, legend)
     return figure
 
 
 def confusion(group: Group) -> Figure | None:
-    if len(_classes(group)) > MOST_IN_A_MATRIX:
+    if len(class_names(group)) > MOST_IN_A_MATRIX:
         return None
-    shares, names = np.nan_to_num(100 * _confusion(group)), _classes(group)
+    shares, names = np.nan_to_num(100 * _confusion(group)), class_names(group)
     figure, axes = canvas(height=4.4)
     axes.imshow(shares**0.5, cmap="Blues", vmin=0, vmax=10)  # the root lets small shares show
     axes.set(xlabel="predicted", ylabel="true", title=f"{label(group.name, 30)}: % of each row")
-    if len(names) > _MOST_CLASSES:
+    if len(names) > MOST_NAMES:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
         return figure
@@ -91,21 +93,56 @@ def confusion(group: Group) -> Figure | None:
 
 
 def mistakes(group: Group) -> Figure | None:
-    answers, names = group.answers[0], _classes(group)
+    answers, names = group.answers[0], class_names(group)
+
+    def caption(n: int) -> str:
+        guess, truth = (label(names[x[n]], 12) for x in (answers.guesses, answers.labels))
+        return f"predicted\n{guess} ({answers.confidence[n]:.0%}),\ntrue {truth}"
+
+    return gallery(group, "the most confident mistakes", caption)
+
+
+def gallery(group: Group, title: str, caption: Callable[[int], str]) -> Figure | None:
+    """The pictures of the worst answers. `caption` takes an example's number."""
+    answers = group.answers[0]
     if not len(answers.mistakes):
         return None
     rows = -(-len(answers.mistakes) // 4)
     figure = Figure((4.6, 0.35 + 1.5 * rows), layout="constrained")
-    figure.suptitle(f"{label(group.name, 30)}: the most confident mistakes", size=10)
+    figure.suptitle(f"{label(group.name, 30)}: {title}", size=10)
     for place, (n, picture) in enumerate(zip(answers.mistakes, answers.pictures, strict=True)):
         axes = figure.add_subplot(rows, 4, place + 1, xticks=[], yticks=[], frame_on=False)
         axes.imshow(picture, cmap="gray", vmin=0, vmax=255)
-        guess, truth = (label(names[x[n]], 12) for x in (answers.guesses, answers.labels))
-        axes.set_xlabel(f"predicted\n{guess} ({answers.confidence[n]:.0%}),\ntrue {truth}", size=7)
+        axes.set_xlabel(caption(n), size=7)
     return figure
 
 
-def _classes(group: Group) -> tuple[str, ...]:
+def confused_pairs(group: Group) -> Figure | None:
+    """A row for each pair: mistaken photos, and one of the class that they were taken for."""
+    answers, names = group.answers[0], class_names(group)
+    if answers.confused is None or answers.confused_pictures is None or not len(answers.confused):
+        return None
+    figure = Figure((4.6, 0.35 + 1.4 * len(answers.confused)), layout="constrained")
+    figure.suptitle(f"{label(group.name, 30)}: the most confused pairs", size=10)
+    rows = figure.subfigures(len(answers.confused), squeeze=False)[:, 0]
+    pairs = most_confused(answers.labels, answers.guesses)
+    for row, (true, guess, count), numbers, pictures in zip(
+        rows, pairs, answers.confused, answers.confused_pictures, strict=True
+    ):
+        share = f"{count:,} of {(answers.labels == true).sum():,}"
+        row.suptitle(f"{label(names[true], 32)} as {label(names[guess], 32)}: {share}", size=7.5)
+        for axes, n, picture in zip(row.subplots(1, len(numbers)), numbers, pictures, strict=True):
+            bare(axes)
+            if n >= 0:
+                axes.imshow(picture, cmap="gray", vmin=0, vmax=255)
+                is_example = answers.labels[n] == guess
+                axes.set_xlabel(
+                    "the other class" if is_example else f"{answers.confidence[n]:.0%} sure", size=7
+                )
+    return figure
+
+
+def class_names(group: Group) -> tuple[str, ...]:
     assert isinstance(group.first.card, ImageCard)
     return group.first.card.class_names
 
@@ -113,21 +150,21 @@ def _classes(group: Group) -> tuple[str, ...]:
 def _recalls(group: Group) -> np.ndarray:
     """Over all seeds. NaN for a class without test images."""
     labels, guesses = np.concatenate([(x.labels, x.guesses) for x in group.answers], axis=1)
-    count = len(_classes(group))
+    count = len(class_names(group))
     with np.errstate(invalid="ignore"):
         return np.bincount(labels, labels == guesses, count) / np.bincount(labels, minlength=count)
 
 
 def _confusion(group: Group) -> np.ndarray:
     """Shares of each true class, over all seeds. NaN for a class without test images."""
-    counts = np.zeros((len(_classes(group)),) * 2, np.float32)
+    counts = np.zeros((len(class_names(group)),) * 2, np.float32)
     for answers in group.answers:
         np.add.at(counts, (answers.labels, answers.guesses), 1)
     with np.errstate(invalid="ignore"):
         return counts / counts.sum(axis=1, keepdims=True)
 
 
-def _add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:
+def add_legend(figure: Figure, lines: dict[str, Line2D]) -> None:
     if len(lines) > 1:
         names = [label(name, 28) for name in lines]
         figure.legend(lines.values(), names, loc="outside lower center", ncols=2)

@@ -5,12 +5,13 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jinja2
 from etils import epath
 from matplotlib.figure import Figure
 
-from vit_jax.report import anatomy, charts, drawing, tables
+from vit_jax.report import anatomy, charts, drawing, row_charts, tables
 from vit_jax.report.records import Group
 from vit_jax.system import files
 from vit_jax.system.errors import UserError
@@ -39,18 +40,25 @@ def write(
             for name, figure in made if figures else ():
                 assert figures
                 drawing.save_png(figure, figures / f"{unique_stem(name, taken)}.png")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("vit_jax.report", "."), autoescape=True, trim_blocks=True
-    )
-    html = environment.get_template("page.html").render(
+    write_html(
+        path,
+        "page.html",
         title=title or (" against ".join(g.name for g in groups) if len(groups) < 4 else "Runs"),
         results=tables.results(groups),
         notes=tables.notes(groups),
         differences=tables.differences(groups),
         settings=tables.settings(groups),
         is_single=len(groups) == 1,
+        has_shares=any(group.first.metric.is_share for group in groups),
         **sections,
     )
+
+
+def write_html(path: epath.Path, template: str, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("vit_jax.report", "."), autoescape=True, trim_blocks=True
+    )
+    html = environment.get_template(template).render(**values)
     with files.atomic_write(path) as file:
         file.write(html.encode(errors="replace"))
 
@@ -87,18 +95,24 @@ def _address(figure: Figure) -> str:
 
 
 def _learning(groups: Sequence[Group]) -> Figures:
-    for x, name in {"step": "step", "train_flops": "FLOPs", "seconds": "time"}.items():
-        yield f"accuracy by {name}", charts.curves(groups, x, "val_accuracy")
+    for metric in dict.fromkeys(group.first.validation_metric for group in groups):
+        for x, name in {"step": "step", "train_flops": "FLOPs", "seconds": "time"}.items():
+            yield f"{metric.title} by {name}", charts.curves(groups, x, f"val_{metric.name}")
     yield "loss by step", charts.curves(groups, "step", "train_loss")
 
 
 def _answers(groups: Sequence[Group]) -> Figures:
-    scored = [group for group in groups if group.answers]
+    scored = [group for group in groups if group.has_classes]
     for data in dict.fromkeys(group.first.data["test"] for group in scored):
         alike = [group for group in scored if group.first.data["test"] == data]
         yield "accuracy by class", charts.by_class(alike)
     yield from ((f"confusion, {group.name}", charts.confusion(group)) for group in scored)
     yield from ((f"mistakes, {group.name}", charts.mistakes(group)) for group in scored)
+    yield from ((f"confused pairs, {g.name}", charts.confused_pairs(g)) for g in scored)
+    for group in groups:
+        if group.answers and not group.has_classes:
+            draw = row_charts.of_values if group.task == "regression" else row_charts.of_labels
+            yield from ((f"{name}, {group.name}", figure) for name, figure in draw(group))
 
 
 def _analysis(groups: Sequence[Group]) -> Figures:

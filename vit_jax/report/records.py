@@ -53,6 +53,10 @@ class Record:
     def metric(self) -> Metric:
         return task_named(self.card.task).metric
 
+    @property
+    def validation_metric(self) -> Metric:
+        return task_named(self.card.task).validation_metric
+
 
 @dataclasses.dataclass(frozen=True)
 class Group:
@@ -71,6 +75,15 @@ class Group:
     @property
     def answers(self) -> list[Answers]:
         return [record.answers for record in self.records if record.answers]
+
+    @property
+    def task(self) -> str:
+        return self.first.card.task
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether it has answers, each of which is one class."""
+        return bool(self.answers) and self.answers[0].labels.ndim == 1
 
     def values(self, field: str) -> list[float]:
         return [r.result[field] for r in self.finished if r.result.get(field) is not None]

@@ -32,6 +32,8 @@ def notes(groups: Sequence[Group]) -> list[str]:
             if not record.result:
                 step = record.rows[-1]["step"] if record.rows else 0
                 lines.append(f"{record.folder.name} is unfinished, at step {step:,}.")
+            elif shortfall := record.validation_metric.shortfall(record.result):
+                lines.append(f"{record.folder.name}: {shortfall}")
     if len(by_data) > 1:
         lines.append("These runs have different test data, so their scores do not compare.")
         for data, alike in by_data.items():
@@ -42,7 +44,7 @@ def notes(groups: Sequence[Group]) -> list[str]:
 
 def differences(groups: Sequence[Group]) -> Table:
     """A paired test for groups that answered the same test set."""
-    scored = [group for group in groups if group.answers]
+    scored = [group for group in groups if group.has_classes]
     pairs = list(itertools.combinations(scored, 2))
     pairs = pairs if len(scored) <= _MOST_PAIRED else pairs[: len(scored) - 1]
     rows = [_difference(a, b) for a, b in pairs if a.first.data["test"] == b.first.data["test"]]
@@ -84,7 +86,7 @@ def _score(group: Group) -> tuple[str, str]:
     metric = group.first.metric
     values = [(100 if metric.is_share else 1) * x for x in group.values(f"test_{metric.name}")]
     mean, examples = statistics.fmean(values), group.first.result["test_examples"]
-    spread = f" ± {statistics.stdev(values):.2f}" if len(values) > 1 else ""
+    spread = f" ± {statistics.stdev(values):{metric.format}}" if len(values) > 1 else ""
     if not metric.is_share:
         return f"{metric.text(mean)}{spread}", "-"
     low, high = wilson_interval(round(mean / 100 * examples), examples)

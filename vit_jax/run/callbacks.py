@@ -16,8 +16,10 @@ from vit_jax.storage.metrics import MetricsWriter, Row
 from vit_jax.storage.run import Run
 from vit_jax.system import allocator, hosts, parallel, terminal
 from vit_jax.system.errors import Interrupted
+from vit_jax.tasks.images import ImageTask
 from vit_jax.tasks.task import Task
 from vit_jax.training.descent import Schedule
+from vit_jax.training.heads import Head
 from vit_jax.training.method import Step
 
 Callback = Callable[[Step], None]  # one with a `close` method has it called, however the loop ends
@@ -33,7 +35,12 @@ class Diverged(Exception):
 
 
 def monitors(
-    config: Config, task: Task, schedule: Schedule, val: Source, progress: Progress
+    config: Config,
+    task: Task,
+    schedule: Schedule,
+    val: Source,
+    before_validating: Sequence[Callback],
+    progress: Progress,
 ) -> list[Callback]:
     """The callbacks that make the rows of gradient descent."""
     validate = Validate(task, val, config.eval_every, progress)
@@ -42,7 +49,7 @@ def monitors(
         return step.is_due(config.progress_every) or validate.is_due(step)
 
     measure = Measure(schedule, config.batch, wants_row, progress)
-    return [measure, validate, measure.restart]
+    return [measure, *before_validating, validate, measure.restart]
 
 
 class Measure:
@@ -121,9 +128,33 @@ class Validate:
             raise Diverged
         score = progress.val_score = scores[metric.name]
         log.info(f"Step {step.number:,}: validation {metric.text(score)}")
-        if progress.best_score is None or score > progress.best_score:
+        if progress.best_score is None or metric.is_better(score, progress.best_score):
             progress.best_score, progress.best_step = score, step.number
         step.rows[-1] |= {f"val_{metric.name}": score, "val_loss": scores["loss"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibrate:
+    """Scales the last step's head, so that the plain network's probabilities are calibrated."""
+
+    task: ImageTask
+    val: Source
+
+    def __call__(self, step: Step) -> None:
+        if not step.is_last or not len(self.val):
+            return
+        state = step.state
+        logits, _, labels = self.task.calibration_sample(state.weights, self.val)
+        if not np.isfinite(logits).all():
+            raise Diverged
+        params = state.weights["params"]
+        head = self.task.rescaling(logits, labels).of(
+            Head(**jax.tree.map(parallel.to_host, params["head"]))
+        )
+        shardings = jax.tree.map(lambda x: x.sharding, params["head"])
+        params = {**params, "head": parallel.place(head._asdict(), shardings)}
+        changes = {"ema": {**state.ema, "params": params}} if state.ema else {"params": params}
+        step.state = state._replace(**changes)
 
 
 class Log:

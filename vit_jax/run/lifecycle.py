@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from vit_jax.config.schema import Config
+from vit_jax.data.own.pins import Pins
 from vit_jax.data.source import Splits
 from vit_jax.inference.analysis import analyse
 from vit_jax.models.card import ImageCard
@@ -16,6 +17,7 @@ from vit_jax.run.callbacks import Callback, Diverged, Listener, Log, Save
 from vit_jax.run.profiling import profiled
 from vit_jax.run.progress import Progress
 from vit_jax.storage.checkpoints import Checkpoint
+from vit_jax.storage.formats import Damaged
 from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel
 from vit_jax.system.errors import UserError
@@ -38,6 +40,8 @@ class Job:
     monitors: Callable[[Progress], list[Callback]] = lambda progress: []  # they add the rows
     listeners: Sequence[Listener] = ()
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `Run.claimed`
+    pins: Pins | None = None
+    probe_score: Callable[[], float | None] = lambda: None  # see `Progress`
 
 
 def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[str, Any]:
@@ -49,11 +53,13 @@ def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[st
     card, method = job.task.runner.card, job.method
     precision = job.task.runner.execution.precision
     with run.claimed(job.config, card, job.splits.fingerprints(), job.code, precision):
+        if job.pins and hosts.is_lead() and not run.pins():
+            run.write_pins(job.pins)
         saved = run.checkpoints.load_newest_whole(method.shapes._asdict())
-        result = run.result() if saved and saved.step == method.total_steps else None
+        result = _whole_result(run) if saved and saved.step == method.total_steps else None
         if hosts.any_of(result is None):
             run.reopen(card)
-            state, progress = _resume(method, saved)
+            state, progress = _resume(job, saved)
             progress.start_clock(began)
             steps = fit(job, run, state, progress)
             for step in profiled(steps, run.folder / "tensorboard") if profile else steps:
@@ -87,29 +93,45 @@ def fit(job: Job, run: Run, state: TrainState, progress: Progress) -> Iterator[S
         raise _divergence(job, run, progress.step) from None
 
 
-def _resume(method: Method, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
+def _whole_result(run: Run) -> dict[str, Any] | None:
+    with contextlib.suppress(Damaged):
+        run.calibration()
+        return run.result()
+    return None
+
+
+def _resume(job: Job, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
+    method = job.method
     if saved is None or not method.can_resume:
-        return method.initial_state(), Progress()
+        return method.initial_state(), Progress(probe_score=job.probe_score())
     log.info(f"Resuming from step {saved.step:,}.")
     return parallel.place(TrainState(**saved.items), method.shardings), Progress(**saved.progress)
 
 
 def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[str, Any]:
-    runner = job.task.runner
+    runner, metric = job.task.runner, job.task.validation_metric
+    calibration = job.task.calibrate(state.weights, job.splits)
     scores, answers = job.task.test(state.weights, job.splits.test)
     if answers and hosts.is_lead():
         answers.write(run.folder)
+    if calibration and hosts.is_lead():
+        calibration.write(run.folder)
+    optional = {
+        f"probe_val_{metric.name}": progress.probe_score,
+        "calibration_crc32": calibration.checksum() if calibration else None,
+    }
     return {
         **{f"test_{name}": value for name, value in scores.items()},
         "parameters": runner.card.parameters,
         "devices": parallel.describe(runner.mesh),
         "precision": runner.execution.precision,
         "jax_version": jax.__version__,
-        f"val_{job.task.validation_metric.name}": progress.val_score,
+        f"val_{metric.name}": progress.val_score,
         "best_step": progress.best_step,
         "steps": job.method.total_steps,
         "train_examples": len(job.splits.train),
         **job.method.result(),
+        **{name: value for name, value in optional.items() if value is not None},
         "total_seconds": progress.elapsed(),
     }
 

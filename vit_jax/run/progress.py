@@ -15,6 +15,7 @@ class Progress:
     val_score: float | None = None  # the latest
     best_score: float | None = None
     best_step: int | None = None
+    probe_score: float | None = None  # in validation, of the probe that a fine-tune started from
 
     def start_clock(self, began: float) -> None:
         """This invocation `began` then, by `time.monotonic`."""

@@ -47,7 +47,19 @@ def conclude(job: Job, result: Mapping[str, Any], workdir: str, is_from_python: 
         f"Test {metric.text(result[f'test_{metric.name}'])} on {result['test_examples']:,} "
         f"{job.task.unit}, after {humanfriendly.format_timespan(seconds)}."
     )
+    _compare_with_probe(job, result)
     if (Run(workdir).folder / "report.html").exists():
         log.info(f"Report: {workdir.rstrip('/')}/report.html")
     if not is_from_python:
         log.info(f"Next: {runtime.program()} evaluate {shlex.quote(workdir)}")
+
+
+def _compare_with_probe(job: Job, result: Mapping[str, Any]) -> None:
+    metric = job.task.validation_metric
+    if shortfall := metric.shortfall(result):
+        log.warning(
+            f"{shortfall} Use the probe (--config=configs/finetune.py, whose features are cached), "
+            "or lower base_lr."
+        )
+    elif (probe := result.get(f"probe_val_{metric.name}")) is not None:
+        log.info(f"It started from the linear probe, at validation {metric.text(probe)}.")

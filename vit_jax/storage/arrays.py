@@ -10,7 +10,7 @@ from etils import epath
 from vit_jax.storage.formats import require_version
 from vit_jax.system import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has answers only for classes, and no confused pairs
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,18 @@ class _Arrays:
 
 @dataclasses.dataclass(frozen=True)
 class Answers(_Arrays):
-    """A run's answers on its test set."""
+    """A run's answers on its test set. With several labels or numbers, the first three have a row
+    for each example."""
 
     FILE = "answers.safetensors"
 
     labels: np.ndarray
     guesses: np.ndarray
-    confidence: np.ndarray  # the probability of each guess
-    mistakes: np.ndarray  # the numbers of the most confident wrong guesses
+    confidence: np.ndarray  # the probability of each guess; empty for regression
+    mistakes: np.ndarray  # the numbers of the worst guesses
     pictures: np.ndarray  # of those, uint8 [mistakes, height, width, channels]
+    confused: np.ndarray | None = None  # [pairs, examples]: numbers from the most confused classes
+    confused_pictures: np.ndarray | None = None  # [pairs, examples, ...]; -1 above marks a gap
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""`model.json`, which holds a model's card. Version 1 has no `task`: it follows from the model."""
+"""`model.json`, which holds a model's card. Version 1 has no `task`: it follows from the model.
+
+A card that needs none of the fields of version 3 is written as version 2, with the same checksum.
+"""
 
 import dataclasses
 import json
@@ -16,7 +19,7 @@ from vit_jax.models.translator.family import TranslatorConfig
 from vit_jax.storage.formats import Damaged, require_version
 from vit_jax.system import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VOCABULARY = "vocabulary.model"
 
 
@@ -45,7 +48,13 @@ def as_record(card: Any) -> dict[str, Any]:
     fields = dataclasses.asdict(card)
     if vocabulary := fields.pop("vocabulary", None):
         fields["vocabulary_crc32"] = checksum(vocabulary["content"])
-    return {"format_version": FORMAT_VERSION, "task": card.task, **fields}
+    version = FORMAT_VERSION
+    if isinstance(card, TextCard):
+        version = 2
+    elif not card.value_scales and not card.preprocessing.whole:
+        del fields["value_scales"], fields["preprocessing"]["whole"]
+        version = 2
+    return {"format_version": version, "task": card.task, **fields}
 
 
 def canonical(record: Mapping[str, Any]) -> bytes:

@@ -22,9 +22,11 @@ class FeatureCache:
     end in a checksum; a row that fails it is computed again."""
 
     def __init__(self, card: ImageCard, variables: Tree, dtype: str) -> None:
-        digest = hashlib.sha256(f"2 {card.model} {card.preprocessing} {dtype}".encode())
+        inputs = card.preprocessing.shape, card.preprocessing.mean, card.preprocessing.std
+        digest = hashlib.sha256(f"3 {card.model} {inputs} {dtype}".encode())
         for leaf in jax.tree.leaves({name: tree["backbone"] for name, tree in variables.items()}):
             digest.update(np.ravel(leaf).data)
+        self.computed = 0  # images that were not in the cache
         path = runtime.cache_dir() / "features" / f"{digest.hexdigest()[:24]}.sqlite"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +45,7 @@ class FeatureCache:
             values = compute(np.stack(list(missing.values()))).astype(np.float32)
             new = {key: row.tobytes() for key, row in zip(missing, values, strict=True)}
             rows |= new
+            self.computed += len(new)
             with contextlib.suppress(sqlite3.Error), self._database:  # a full disk only costs time
                 signed = [(key, row + _signature(key, row)) for key, row in new.items()]
                 self._database.executemany("replace into features values (?, ?)", signed)

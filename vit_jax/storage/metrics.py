@@ -50,7 +50,8 @@ class MetricsWriter:
         for row in rows:
             events.append(Event(wall_time=time.time(), step=row["step"]))
             for name in row.keys() - {"step"}:
-                events[-1].summary.value.add(tag=name, simple_value=row[name])
+                if not isinstance(row[name], str):
+                    events[-1].summary.value.add(tag=name, simple_value=row[name])
         records = (event.SerializeToString() for event in events)
         parts = (part for data in records for part in (len(data).to_bytes(8, "little"), data))
         framed = (part + int(masked_crc32c(part)).to_bytes(4, "little") for part in parts)

@@ -14,20 +14,26 @@ import filelock
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
 from vit_jax.config.superseded import earlier_forms
+from vit_jax.data.own.pins import Pins
 from vit_jax.data.source import checksum
 from vit_jax.models.card import Card
 from vit_jax.models.tracing import Tree
+from vit_jax.storage import calibration
+from vit_jax.storage.calibration import Calibration
 from vit_jax.storage.card import VOCABULARY, as_record, canonical, read_card, write_card
 from vit_jax.storage.checkpoints import Checkpoints
 from vit_jax.storage.formats import Damaged, require_version
-from vit_jax.system import files, hosts
+from vit_jax.system import files, hosts, runtime
 from vit_jax.system.errors import UserError
 
-FORMAT_VERSION = 2  # version 1 recorded only the data, which it divided by other rules
-_DERIVED = ("result.json", "report.html", "inside.safetensors")  # from the last checkpoint
+# Version 1 recorded only the data, which it divided by other rules. Version 2 was not calibrated.
+FORMAT_VERSION = 3
+_PINS_VERSION = 1
+# These follow from the last checkpoint.
+_DERIVED = ("result.json", "report.html", "inside.safetensors", calibration.FILE)
 _OWN_FILES = (
     *("config.json", "model.json", VOCABULARY, "metrics.jsonl", "parameters.txt", "checkpoints"),
-    *("answers.safetensors", *_DERIVED),
+    *("answers.safetensors", "splits.json", *_DERIVED),
 )
 
 log = logging.getLogger(__name__)
@@ -59,9 +65,14 @@ class Run:
             raise Damaged(f"{path} is damaged: its `precision` is unknown. Restore it from a copy.")
         return record
 
+    def version(self) -> int:
+        """Of the format by whose rules the run has begun, or will."""
+        has_begun = self.exists() and self.has_begun()
+        return self.record()["format_version"] if has_begun else FORMAT_VERSION
+
     def is_of_version_1(self) -> bool:
-        """Whether the run has begun by that format's rules for reading data and counting FLOPs."""
-        return self.exists() and self.has_begun() and self.record()["format_version"] == 1
+        """That format had its own rules for reading data and counting FLOPs."""
+        return self.version() == 1
 
     def card(self) -> Card:
         """Verified against the checksum that the run began with."""
@@ -81,6 +92,32 @@ class Run:
         """None until the run has finished."""
         path = self.folder / "result.json"
         return files.read_json(path) if path.exists() else None
+
+    def calibration(self) -> Calibration:
+        """It belongs to the last step of a finished run."""
+        result = self.result() or {}
+        if not result.get("calibration_crc32") or self._step not in (None, result["steps"]):
+            return Calibration()
+        try:
+            return Calibration.read(self.folder)
+        except Damaged as error:
+            raise Damaged(f"{error} Run the training command again to rebuild it.") from None
+
+    def pins(self) -> Pins | None:
+        """None unless the run has begun, on photos from a folder or a table."""
+        path = self.folder / "splits.json"
+        if not (self.exists() and self.has_begun() and path.exists()):
+            return None
+        record = files.read_json(path)
+        require_version(record, _PINS_VERSION, path)
+        if record.get("crc32") != checksum(canonical(record.get("pins", {}))):
+            raise Damaged(f"{path} has been edited or damaged. Restore it from a copy.")
+        return Pins(**record["pins"])
+
+    def write_pins(self, pins: Pins) -> None:
+        record = {"crc32": checksum(canonical(vars(pins))), "pins": vars(pins)}
+        with files.atomic_write(self.folder / "splits.json") as file:
+            file.write(canonical({"format_version": _PINS_VERSION, **record}))
 
     def weights(self, module: Any = None) -> tuple[Card, Tree]:
         """Verified, and without the optimizer's state. Damage is refused, not passed over.
@@ -142,6 +179,11 @@ class Run:
             )
         if changes := self.changes_in(data) or _differences(self.config(), config, ()):
             raise UserError(f"It differs from the first host: {changes}. Start all of them alike.")
+
+    def require_free(self) -> None:
+        """For long work that comes before claiming the run."""
+        with self._locked():
+            pass
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -233,6 +275,8 @@ class Run:
             raise UserError(
                 f"The dataset has changed since {self.folder} began: {changes}. "
                 "Put the data back to resume, or choose another --workdir to start anew."
+                + f" `{runtime.program()} refit {self.folder}` does so and compares the two."
+                * (self.result() is not None and (self.folder / "splits.json").exists())
             )
         else:
             self._require_code(code)

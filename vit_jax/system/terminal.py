@@ -1,10 +1,11 @@
 """Tables and progress bars for a terminal, and cells for a spreadsheet. Users' names stay text."""
 
+import contextlib
 import io
 import logging
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -38,6 +39,18 @@ def progress_bar(title: str, total: int, unit: str, at_once: bool = False, **opt
         disable=not logging.getLogger("vit_jax").isEnabledFor(logging.INFO),
         **options,
     )
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Holds back the package's messages, but not its errors."""
+    logger = logging.getLogger("vit_jax")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 class _ProgressLines(tqdm):

@@ -13,6 +13,7 @@ import numpy as np
 
 from vit_jax.config.schema import Config
 from vit_jax.data.loader import Batch, ImageLoader, Order, Resolution
+from vit_jax.data.source import ROW_TASKS
 from vit_jax.models.card import ImageCard
 from vit_jax.training.descent import count_steps
 
@@ -57,14 +58,20 @@ class ImageSchedule:
         rows = (self.config.batch,)
         images = jax.ShapeDtypeStruct(rows + self.card.preprocessing.shape, np.uint8)
         numbers, weights = (jax.ShapeDtypeStruct(rows, kind) for kind in (np.int32, np.float32))
+        labels = numbers
+        if self.card.task in ROW_TASKS:
+            labels = jax.ShapeDtypeStruct((*rows, len(self.card.class_names)), np.float32)
         largest = max(self.resolutions, key=math.prod)
-        return Batch(images, numbers, weights, numbers, resolution=largest)
+        return Batch(images, labels, weights, numbers, resolution=largest)
 
 
 class ImageFeed(ImageSchedule):
     def __init__(self, config: Config, card: ImageCard, loader: ImageLoader) -> None:
         super().__init__(config, card, len(loader.source))
         self._loader = loader
+
+    def for_card(self, card: ImageCard) -> "ImageFeed":
+        return ImageFeed(self.config, card, self._loader)
 
     def batches(self, start: int) -> Iterator[Batch]:
         order = Order(self.examples, self.config.batch, self.config.seed)

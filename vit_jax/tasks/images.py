@@ -1,45 +1,116 @@
-"""What all tasks on images share: the model's card, its starting weights, and augmentation."""
+"""What all tasks on images share: augmentation, the loss, and the way from logits to scores."""
 
 import abc
 import dataclasses
-import functools
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from vit_jax.config.schema import Config
 from vit_jax.data import augment, catalog
 from vit_jax.data.loader import Batch, ImageLoader
-from vit_jax.data.preprocessing import (
-    Preprocessing,
-    choose_preprocessing,
-    sample_pixels,
-    with_statistics,
-)
 from vit_jax.data.randaugment import randaugment
-from vit_jax.data.source import Dataset, Splits
+from vit_jax.data.source import ROW_TASKS, Dataset, Source, Splits, sample_of
+from vit_jax.inference import familiarity
 from vit_jax.inference.images import ImageRunner
 from vit_jax.models.card import Card, ImageCard
-from vit_jax.models.family import ImageFamily
 from vit_jax.models.tracing import Tree
-from vit_jax.pretrained.sources import open_model
-from vit_jax.system import parallel, runtime
+from vit_jax.storage.arrays import Answers
+from vit_jax.storage.calibration import Calibration
 from vit_jax.system.errors import UserError
+from vit_jax.tasks import image_setup, referral
 from vit_jax.tasks.image_feed import ImageFeed
-from vit_jax.tasks.task import Setup, Task
+from vit_jax.tasks.matching import Matching
+from vit_jax.tasks.predictions import Predictions
+from vit_jax.tasks.task import Scores, Setup, Task
+from vit_jax.training import heads
+from vit_jax.training.gradients import Metrics
+from vit_jax.training.layerwise import merge
+from vit_jax.training.rescaling import UNCHANGED, Rescaling
 
-_REGULARISATION = ("dropout", "stochastic_depth")  # all that a fine-tune takes from `config.model`
+_MOST_VALIDATION = 10_000  # images that calibrate a model
+_MOST_LOGITS = 2**24  # of those
+
+
+class Answered(NamedTuple):
+    predictions: Predictions
+    is_unknown: np.ndarray | None  # None if the model cannot tell
+    names: tuple[str, ...]
 
 
 class ImageTask(Task):
     unit = "images"
     runner_type = ImageRunner
     runner: ImageRunner
+    head_kinds: ClassVar[tuple[heads.Kind, ...]]  # that the linear probe chooses from
+    output_name: ClassVar[str] = "probabilities"
+
+    @abc.abstractmethod
+    def targets(self, labels: Array) -> Array:
+        """What the loss compares the logits with: [examples, outputs]. Mixup blends them."""
+
+    @abc.abstractmethod
+    def example_loss(self, logits: Array, targets: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def activate(self, logits: Any) -> Any:
+        """Turns rows of logits into what `predict` and the exports give."""
+
+    @abc.abstractmethod
+    def judge(self, logits: np.ndarray, labels: np.ndarray) -> Predictions: ...
+
+    @abc.abstractmethod
+    def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
+        """One image's answer in `vit-jax predict --json`, from its row of `predict`."""
+
+    @abc.abstractmethod
+    def caption(self, outputs: np.ndarray) -> str:
+        """The same in a few words."""
+
+    @abc.abstractmethod
+    def describe_answers(self, scores: Scores) -> str:
+        """The result of `details`, for a terminal."""
+
+    @classmethod
+    def card_for(cls, card: ImageCard, train: Source) -> ImageCard:
+        """Adds what the task learns from the training labels."""
+        return card
+
+    def training_metrics(self, logits: Array, batch: Batch) -> Metrics:
+        return {}
+
+    def head_examples(self, features: np.ndarray, labels: np.ndarray) -> heads.Examples:
+        return heads.Examples(features, labels, np.ones(len(labels)))
+
+    def rescaling(self, logits: np.ndarray, labels: np.ndarray) -> Rescaling:
+        """The one that calibrates these logits."""
+        return UNCHANGED
+
+    def choose_thresholds(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+        return None
+
+    def certainty(self, outputs: np.ndarray) -> np.ndarray:
+        """As `Predictions.certainty`, from the rows of `predict`."""
+        raise UserError(f"A {self.name} model gives no probabilities, so it has no threshold.")
+
+    def require_certainty(self) -> None:
+        self.certainty(np.zeros((0, len(self.names))))
+
+    def matching(self, dataset: Dataset, source: Source, lenient: bool = False) -> Matching:
+        return Matching.by_name(dataset, source, self.names, lenient)
+
+    def details(self, predictions: Predictions) -> Scores:
+        return predictions.details(self.names)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the outputs."""
+        return self.runner.card.class_names
 
     @staticmethod
     def open_dataset(name: str, config: Config, legacy: bool = False) -> Dataset:
@@ -49,37 +120,103 @@ class ImageTask(Task):
     def set_up(
         cls, config: Config, dataset: Dataset, splits: Splits, mesh: Mesh, stored: Card | None
     ) -> Setup:
-        if config.pretrained:
-            card, variables = _pretrained(config, dataset, cls.name)
-            _require_sensible_sizes(config, card.preprocessing)
-            initialize = functools.partial(parallel.place, variables)
-        else:
-            assert isinstance(config.model, ImageFamily)
-            preprocessing = choose_preprocessing(dataset, config.image_size)
-            _require_sensible_sizes(config, preprocessing)
-            pixels = sample_pixels(splits.train, preprocessing)
-            preprocessing = getattr(stored, "preprocessing", with_statistics(preprocessing, pixels))
-            card = ImageCard(config.model, dataset.class_names, preprocessing, cls.name)
-            initialize = functools.partial(_from_scratch, card, pixels, config.seed)
+        if config.class_weights != "none" and cls.name in ROW_TASKS:
+            raise UserError(f"config.class_weights is for classes, not {cls.name}. Leave it out.")
+        start = image_setup.pretrained if config.pretrained else image_setup.from_scratch
+        stored = stored if isinstance(stored, ImageCard) else None
+        card, initialize, has_new_head = start(config, dataset, splits.train, cls.name, stored)
+        card = cls.card_for(card, splits.train)
         feed = ImageFeed(config, card, ImageLoader(splits.train, card.preprocessing, mesh))
-        return Setup(card, splits, feed, initialize)
+        return Setup(card, splits, feed, initialize, has_new_head)
 
-    @abc.abstractmethod
-    def targets(self, labels: Array) -> Array:
-        """What the loss compares the logits with: [examples, outputs]. Mixup blends them."""
+    def loss(
+        self, params: Tree, frozen: Tree, model_state: Tree, batch: Batch
+    ) -> tuple[Array, Tree, Metrics]:
+        variables = {"params": merge(params, frozen["params"]), **model_state}
+        logits, model_state = self.runner.train(variables, batch.inputs, seeds=batch.seeds)
+        losses = (self.own_loss or self.example_loss)(logits.astype(jnp.float32), batch.targets)
+        return jnp.sum(losses * batch.weights), model_state, self.training_metrics(logits, batch)
 
-    @staticmethod
-    @abc.abstractmethod
-    def activate(logits: Any) -> Any:
-        """Turns logits into what `predict` and the exports give."""
+    def validate(self, variables: Tree, source: Source) -> Scores:
+        return self.answer(variables, source).predictions.scores()
 
-    @abc.abstractmethod
-    def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
-        """One image's line of `vit-jax predict --json`, from its row of `predict`."""
+    def calibration_sample(self, variables: Tree, val: Source) -> list[np.ndarray]:
+        """The logits, the features and the labels of a bounded number of examples."""
+        sample = sample_of(val, min(_MOST_VALIDATION, _MOST_LOGITS // len(self.names)))
+        batches = self.runner.batches(variables, sample, self.config.batch_eval, len(val))
+        return [*map(np.concatenate, zip(*((*output, y) for output, y in batches), strict=True))]
+
+    def calibrate(self, variables: Tree, splits: Splits) -> Calibration:
+        self.calibration, features = Calibration(), None
+        if len(splits.val):
+            logits, features, labels = self.calibration_sample(variables, splits.val)
+            self.calibration = Calibration(self.choose_thresholds(logits, labels))
+            if (answers := self.judge(logits, labels)).certainty is not None:
+                outcomes = {"confidence": answers.certainty, "is_right": answers.is_right}
+                self.calibration = dataclasses.replace(self.calibration, **outcomes)
+        sample = sample_of(splits.train, familiarity.MOST_CANDIDATES)
+        batches = self.runner.batches(variables, sample, self.config.batch_eval, len(splits.val))
+        known = np.concatenate([output.features for output, _ in batches])
+        self.calibration = familiarity.with_references(self.calibration, known, features)
+        return self.calibration
+
+    def test(self, variables: Tree, source: Source) -> tuple[Scores, Answers]:
+        predictions = self.answer(variables, source).predictions
+        return predictions.scores(), predictions.answers(source, self.runner.card.preprocessing)
+
+    def answer(self, variables: Tree, source: Source, matching: Matching | None = None) -> Answered:
+        parts, marks = [], []
+        for output, labels in self.runner.batches(variables, source, self.config.batch_eval):
+            pair = matching.apply(output.logits, labels) if matching else (output.logits, labels)
+            parts.append(self.judge(*pair))
+            if (found := familiarity.is_unknown(self.calibration, output.features)) is not None:
+                marks.append(found)
+        is_unknown = np.concatenate(marks) if marks else None
+        return Answered(
+            Predictions.joined(parts), is_unknown, matching.names if matching else self.names
+        )
+
+    def evaluate(self, variables: Tree, dataset: Dataset, source: Source) -> Scores:
+        self.require_head()
+        return self.report(self.answer(variables, source, self.matching(dataset, source)))
+
+    def report(self, answered: Answered, precisions: Sequence[float] = ()) -> Scores:
+        predictions, is_unknown, _ = answered
+        scores = self.details(predictions)
+        if is_unknown is not None:
+            scores["unknown"] = int(is_unknown.sum())
+        if predictions.certainty is not None and (precisions or self.calibration):
+            wanted = precisions or referral.USUAL_PRECISIONS
+            scores |= referral.referrals(wanted, self.calibration, predictions, is_unknown)
+        return scores
+
+    def describe(self, scores: Scores) -> str:
+        parts = [self.describe_answers(scores)]
+        parts += [referral.described(scores)] if "thresholds" in scores else []
+        if "unknown" in scores:
+            count, share = scores["unknown"], scores["unknown"] / scores["examples"]
+            parts.append(f"Marked as unknown, being unlike training: {count:,} ({share:.1%})")
+        return "\n\n".join(parts)
 
     def predict(self, variables: Tree, pixels: np.ndarray) -> np.ndarray:
         self.require_head()
         return np.array(self.activate(self.runner.outputs(variables, pixels).logits))
+
+    def decide(
+        self, variables: Tree, pixels: np.ndarray, top: int, threshold: float | None
+    ) -> list[dict[str, Any]]:
+        """Each image's line of `vit-jax predict --json`, but for its path."""
+        self.require_head()
+        logits, features = self.runner.outputs(variables, pixels)
+        outputs, marks = np.array(self.activate(logits)), {}
+        if (is_unknown := familiarity.is_unknown(self.calibration, features)) is not None:
+            marks["unknown"] = is_unknown
+        if threshold is not None:
+            marks["review"] = referral.needs_review(self.certainty(outputs), threshold, is_unknown)
+        return [
+            self.prediction(row, top) | {name: bool(found[n]) for name, found in marks.items()}
+            for n, row in enumerate(outputs)
+        ]
 
     def require_head(self) -> None:
         if not self.runner.card.class_names:
@@ -112,38 +249,3 @@ class ImageTask(Task):
             shape = (len(images), *batch.resolution, images.shape[-1])
             images = jax.image.resize(images, shape, "linear", antialias=False)
         return batch._replace(inputs=images, targets=targets)
-
-
-def _from_scratch(card: ImageCard, pixels: np.ndarray, seed: int, shardings: Tree) -> Tree:
-    images = (pixels / 255 - card.preprocessing.mean) / card.preprocessing.std
-    given = {k: x.astype(np.float32) for k, x in card.model.initial_weights(images, seed).items()}
-
-    @functools.partial(jax.jit, out_shardings=shardings)
-    def initialize(seed: int, given: Tree) -> Tree:
-        flat = traverse_util.flatten_dict(card.initialize(jax.random.key(seed)))
-        flat |= {("params", "backbone", *path.split("/")): x for path, x in given.items()}
-        return traverse_util.unflatten_dict(flat)
-
-    return initialize(seed, given)
-
-
-def _pretrained(config: Config, dataset: Dataset, task: str) -> tuple[ImageCard, Tree]:
-    """The pretrained model, fitted to the data."""
-    imported = open_model(config.pretrained or "")
-    card, variables = imported.fitted(config.image_size, dataset.class_names)
-    shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
-    model = dataclasses.replace(card.model, **{n: getattr(config.model, n) for n in shared})  # type: ignore[type-var]
-    levels = dataset.intensity_range or card.preprocessing.intensity_range
-    preprocessing = dataclasses.replace(card.preprocessing, intensity_range=levels)
-    return dataclasses.replace(card, model=model, preprocessing=preprocessing, task=task), variables
-
-
-def _require_sensible_sizes(config: Config, preprocessing: Preprocessing) -> None:
-    side = max(preprocessing.height, preprocessing.width, 32)
-    if config.augment.crop > side:
-        raise UserError(f"config.augment.crop must be at most the images' side, {side}.")
-    runtime.require_memory(
-        4 * config.batch * math.prod(preprocessing.shape) // jax.process_count(),
-        f"A batch of {config.batch:,} images of {preprocessing.height}x{preprocessing.width}",
-        "Lower config.image_size or config.batch.",
-    )

@@ -1,16 +1,167 @@
-"""Imported models whose outputs are each a yes or a no. They predict, and are scored by their most
-likely label; no run trains one."""
+"""Any number of labels for each image. Each output is a yes or a no."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
+import optax
+from jaxtyping import Array
+from scipy.special import expit
 
-from vit_jax.tasks.classification import Classification
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.source import Source
+from vit_jax.storage.arrays import Answers
+from vit_jax.system import terminal
+from vit_jax.tasks.classification import likeliest
+from vit_jax.tasks.images import ImageTask
+from vit_jax.tasks.precision import average_precision, best_threshold
+from vit_jax.tasks.predictions import MISTAKES, Predictions, calibration_error, percent, thumbnails
+from vit_jax.tasks.scores import ClassPredictions
+from vit_jax.tasks.task import Metric, Scores
+from vit_jax.training import heads, rescaling
+
+_EVEN_ODDS = 0.5  # the threshold of a label for which validation gave none
 
 
-class MultiLabel(Classification):
+class MultiLabel(ImageTask):
     name = "multilabel"
+    metric = validation_metric = Metric(
+        "mean_average_precision", "mean average precision", format=".3f"
+    )
+    head_kinds = (heads.LOGISTIC, heads.RIDGE)
 
-    @staticmethod
-    def activate(logits: Any) -> Any:
+    @property
+    def thresholds(self) -> np.ndarray:
+        stored = self.calibration.thresholds
+        return np.full(len(self.names), _EVEN_ODDS, np.float32) if stored is None else stored
+
+    def targets(self, labels: Array) -> Array:
+        return labels + self.config.label_smoothing * (0.5 - labels)
+
+    def example_loss(self, logits: Array, targets: Array) -> Array:
+        return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=1)
+
+    def rescaling(self, logits: np.ndarray, labels: np.ndarray) -> rescaling.Rescaling:
+        return rescaling.platt(logits, labels)
+
+    def choose_thresholds(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        found = map(best_threshold, expit(logits).T, labels.T)
+        return np.array([_EVEN_ODDS if x is None else x for x in found], np.float32)
+
+    def activate(self, logits: Any) -> Any:
         return jax.nn.sigmoid(logits)
+
+    def judge(self, logits: np.ndarray, labels: np.ndarray) -> "LabelPredictions":
+        extra = logits.shape[1] - len(self.names)  # labels that only the data has
+        guesses = expit(logits) >= np.append(self.thresholds, [_EVEN_ODDS] * extra)
+        losses = (np.logaddexp(0, logits) - labels * logits).mean(axis=1)
+        return LabelPredictions(labels > 0, guesses, losses, logits)
+
+    def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
+        order = np.argsort(-outputs, kind="stable")
+        return {
+            **likeliest(outputs, self.names, top),
+            "scores": dict(zip(self.names, outputs.tolist(), strict=True)),
+            "labels": [self.names[n] for n in order[(outputs >= self.thresholds)[order]]],
+        }
+
+    def certainty(self, outputs: np.ndarray) -> np.ndarray:
+        return _all_right(outputs, outputs >= self.thresholds)
+
+    def caption(self, outputs: np.ndarray) -> str:
+        return ", ".join(self.prediction(outputs, 1)["labels"]) or "no label"
+
+    def details(self, predictions: Predictions) -> Scores:
+        details = super().details(predictions)
+        for label, threshold in zip(details["labels"], self.thresholds.tolist(), strict=True):
+            label["threshold"] = threshold
+        return details
+
+    def describe_answers(self, scores: Scores) -> str:
+        rows = [
+            [
+                *(label["name"], f"{label['examples']:,}"),
+                "-" if label["examples"] == 0 else f"{label['average_precision']:.3f}",
+                *(f"{label['threshold']:.3f}", percent(label["precision"])),
+                percent(label["recall"]),
+            ]
+            for label in scores["labels"]
+        ]
+        heading = ["label", "images", "average precision", "threshold", "precision", "recall"]
+        return (
+            f"Mean average precision {scores['mean_average_precision']:.3f} on "
+            f"{scores['examples']:,} images\n"
+            f"Every label is right for {scores['exact_match']:.2%} of them\n"
+            f"Expected calibration error {scores['calibration_error']:.3f}\n\n"
+            + terminal.table([heading, *rows])
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelPredictions(Predictions):
+    logits: np.ndarray
+
+    @property
+    def certainty(self) -> np.ndarray:
+        return _all_right(expit(self.logits), self.guesses)
+
+    def scores(self) -> dict[str, Any]:
+        """Labels that no example has are left out of the mean."""
+        found = [x for x in self._average_precisions() if x is not None]
+        return {"mean_average_precision": float(np.mean(found or 0)), **super().scores()}
+
+    def details(self, names: Sequence[str]) -> dict[str, Any]:
+        """Where each image has one label, the likeliest is also scored as its class."""
+        right, true, guessed = (
+            x.sum(axis=0).tolist() for x in (self.labels & self.guesses, self.labels, self.guesses)
+        )
+        as_classes = {}
+        if (self.labels.sum(axis=1) == 1).all():
+            as_classes = ClassPredictions.of(self.logits, self.labels.argmax(axis=1)).details(names)
+        return as_classes | {
+            **self.scores(),
+            "exact_match": float(self.is_right.mean()),
+            "calibration_error": calibration_error(expit(self.logits), self.labels),
+            "labels": [
+                {
+                    "name": names[n],
+                    "examples": true[n],
+                    "average_precision": area,
+                    "precision": right[n] / guessed[n] if guessed[n] else None,
+                    "recall": right[n] / true[n] if true[n] else None,
+                }
+                for n, area in enumerate(self._average_precisions())
+            ],
+        }
+
+    def by_name(self, names: Sequence[str]) -> dict[str, float]:
+        pairs = zip(names, self._average_precisions(), strict=True)
+        return {name: area for name, area in pairs if area is not None}
+
+    def columns(self, names: Sequence[str]) -> dict[str, list]:
+        def listed(rows: np.ndarray) -> list[str]:
+            return ["|".join(names[n] for n in np.flatnonzero(row).tolist()) for row in rows]
+
+        scores = zip(names, expit(self.logits).T.tolist(), strict=True)
+        return {
+            "labels": listed(self.labels),
+            "predicted": listed(self.guesses),
+            "correct": self.is_right.tolist(),
+            **{f"score_{name}": column for name, column in scores},
+        }
+
+    def answers(self, source: Source, preprocessing: Preprocessing) -> Answers:
+        worst = np.argsort(-self.losses, kind="stable")
+        mistakes = worst[~self.is_right[worst]][:MISTAKES]
+        pictures = thumbnails(source, mistakes, preprocessing)
+        return Answers(self.labels, self.guesses, expit(self.logits), mistakes, pictures)
+
+    def _average_precisions(self) -> list[float | None]:
+        return list(map(average_precision, self.logits.T, self.labels.T))
+
+
+def _all_right(probabilities: np.ndarray, guesses: np.ndarray) -> np.ndarray:
+    """The probability that every yes and no is right, if they are independent."""
+    return np.where(guesses, probabilities, 1 - probabilities).prod(axis=-1)

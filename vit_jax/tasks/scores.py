@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,49 +13,39 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import Source
 from vit_jax.storage.arrays import Answers
 from vit_jax.system import terminal
+from vit_jax.tasks.predictions import MISTAKES, Predictions, calibration_error, percent, thumbnails
 
 MOST_IN_A_MATRIX = 2000  # classes; with more, the confusion matrix is given only as pairs
 _MOST_COLUMNS = 20  # of a printed confusion matrix
-_MISTAKES = 12
-_THUMBNAIL = 96
+_PAIRS = 6  # of the most confused classes, that are shown
+_PAIR_PHOTOS = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Predictions:
+class ClassPredictions(Predictions):
     """A few numbers per example, so that memory does not grow with examples times classes."""
 
-    labels: np.ndarray
-    guesses: np.ndarray
     confidence: np.ndarray  # the probability of each guess
-    losses: np.ndarray
     ranks: np.ndarray  # how many classes are ahead of the true one
 
     @classmethod
-    def of(cls, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> "Predictions":
-        """Takes batches of logits and labels."""
+    def of(cls, logits: np.ndarray, labels: np.ndarray) -> "ClassPredictions":
+        logs, rows = log_softmax(logits, axis=1), np.arange(len(labels))
+        true, is_earlier = logits[rows, labels, None], np.arange(logits.shape[1]) < labels[:, None]
+        ranks = ((logits > true) | ((logits == true) & is_earlier)).sum(axis=1)
+        guesses = logits.argmax(axis=1).astype(np.int32)
+        return cls(labels, guesses, -logs[rows, labels], np.exp(logs.max(axis=1)), ranks)
 
-        def reduced(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
-            logs, rows = log_softmax(logits, axis=1), np.arange(len(labels))
-            true, is_earlier = (
-                logits[rows, labels, None],
-                np.arange(logits.shape[1]) < labels[:, None],
-            )
-            ranks = ((logits > true) | ((logits == true) & is_earlier)).sum(axis=1)
-            guesses = logits.argmax(axis=1).astype(np.int32)
-            return labels, guesses, np.exp(logs.max(axis=1)), -logs[rows, labels], ranks
+    @property
+    def certainty(self) -> np.ndarray:
+        return self.confidence
 
-        return cls(*map(np.concatenate, zip(*(reduced(*batch) for batch in batches), strict=True)))
-
-    def scores(self) -> dict[str, float]:
-        return {
-            "accuracy": float(np.mean(self.guesses == self.labels)),
-            "loss": float(self.losses.mean(dtype=np.float64)),
-            "examples": len(self.labels),
-        }
+    def scores(self) -> dict[str, Any]:
+        return {"accuracy": float(self.is_right.mean()), **super().scores()}
 
     def details(self, class_names: Sequence[str]) -> dict[str, Any]:
         """The scores, their interval, top-5, each class, and the confusion matrix (true by row)."""
-        count, is_right = len(class_names), self.guesses == self.labels
+        count, is_right = len(class_names), self.is_right
         right, true, guessed = (
             np.bincount(x, minlength=count)
             for x in (self.labels[is_right], self.labels, self.guesses)
@@ -66,6 +56,7 @@ class Predictions:
             **self.scores(),
             "interval": wilson_interval(int(right.sum()), len(self.labels)),
             "top5_accuracy": float(np.mean(self.ranks < 5)),
+            "calibration_error": calibration_error(self.confidence, is_right),
             "classes": [
                 {
                     "name": name,
@@ -81,16 +72,49 @@ class Predictions:
             "confusion_pairs": [[*pair, number] for pair, number in sorted(pairs.items())],
         }
 
+    def by_name(self, names: Sequence[str]) -> dict[str, float]:
+        right, true = (np.bincount(self.labels, weights) for weights in (self.is_right, None))
+        return {names[n]: right[n] / true[n] for n in np.flatnonzero(true).tolist()}
+
+    def columns(self, names: Sequence[str]) -> dict[str, list]:
+        return {
+            "label": [names[n] for n in self.labels],
+            "predicted": [names[n] for n in self.guesses],
+            "probability": self.confidence.tolist(),
+            "correct": self.is_right.tolist(),
+        }
+
     def answers(self, source: Source, preprocessing: Preprocessing) -> Answers:
-        """What reports show, with thumbnails of the most confident mistakes."""
+        """With thumbnails of the most confident mistakes, and of the most confused classes."""
         surest = np.argsort(-self.confidence, kind="stable")
-        mistakes = surest[(self.guesses != self.labels)[surest]][:_MISTAKES]
-        if max(preprocessing.height, preprocessing.width) > _THUMBNAIL:
-            preprocessing = preprocessing.resized(_THUMBNAIL)
-        pictures = np.zeros((0, *preprocessing.shape), np.uint8)
-        if len(mistakes):
-            pictures = preprocessing.fit_all(source.read(mistakes)[0])
-        return Answers(self.labels, self.guesses, self.confidence, mistakes, pictures)
+        wrong, confused = surest[~self.is_right[surest]], self._confused(surest)
+        pictures = thumbnails(source, np.append(wrong[:MISTAKES], confused.clip(0)), preprocessing)
+        first, rest = np.split(pictures, [len(wrong[:MISTAKES])])
+        pairs = confused, rest.reshape(*confused.shape, *rest.shape[1:])
+        return Answers(self.labels, self.guesses, self.confidence, wrong[:MISTAKES], first, *pairs)
+
+    def _confused(self, order: np.ndarray) -> np.ndarray:
+        """For each pair, examples of one class taken for the other, and one of that other class."""
+        labels, guesses = self.labels[order], self.guesses[order]
+        rows = [
+            [
+                *_first(order[(labels == true) & (guesses == guess)], _PAIR_PHOTOS - 1),
+                *_first(order[(labels == guess) & (guesses == guess)], 1),
+            ]
+            for true, guess, _ in most_confused(self.labels, self.guesses)
+        ]
+        return np.array(rows, np.int64).reshape(-1, _PAIR_PHOTOS)
+
+
+def _first(numbers: np.ndarray, count: int) -> list[int]:
+    return [*numbers[:count], *[-1] * count][:count]
+
+
+def most_confused(labels: np.ndarray, guesses: np.ndarray) -> list[tuple[int, int, int]]:
+    """The commonest mistakes: the true class, the predicted one, and how often."""
+    counts = collections.Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
+    mistakes = [(true, guess, count) for (true, guess), count in counts.items() if true != guess]
+    return sorted(mistakes, key=lambda row: (-row[2], row))[:_PAIRS]
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
@@ -102,11 +126,7 @@ def wilson_interval(right: int, total: int) -> tuple[float, float]:
 
 
 def described(details: dict[str, Any]) -> str:
-    """`Predictions.details`, for a terminal. Classes never seen or guessed are left out."""
-
-    def percent(value: float | None) -> str:
-        return "-" if value is None else f"{value:.1%}"
-
+    """`ClassPredictions.details`, for a terminal. Classes never seen or guessed are left out."""
     pairs = {(true, guess): count for true, guess, count in details["confusion_pairs"]}
     shown, (low, high) = sorted({number for pair in pairs for number in pair}), details["interval"]
     classes = [details["classes"][number] for number in shown]
@@ -114,13 +134,18 @@ def described(details: dict[str, Any]) -> str:
         [c["name"], f"{c['examples']:,}", percent(c["precision"]), percent(c["recall"])]
         for c in classes
     ]
+    top5 = f"Top-5 accuracy {details['top5_accuracy']:.2%}\n" * (len(details["classes"]) > 5)
     parts = [
         f"Accuracy {details['accuracy']:.2%} on {details['examples']:,} images "
         f"(95% confidence interval {low:.2%} to {high:.2%})\n"
-        f"Top-5 accuracy {details['top5_accuracy']:.2%}",
+        f"{top5}Expected calibration error {details['calibration_error']:.3f}",
         terminal.table([["class", "images", "precision", "recall"], *rows]),
     ]
     if len(shown) > _MOST_COLUMNS:
+        names = [entry["name"] for entry in details["classes"]]
+        worst = sorted((pair for pair in pairs if pair[0] != pair[1]), key=lambda p: -pairs[p])
+        rows = [[names[true], names[guess], pairs[true, guess]] for true, guess in worst[:_PAIRS]]
+        parts += [terminal.table([["true", "predicted", "images"], *rows], 2)] if rows else []
         return "\n\n".join([*parts, "The confusion matrix is too wide to print; --json has it."])
     letters = [chr(ord("a") + n) for n in range(len(shown))]  # names may be long, or numbers
     matrix = [

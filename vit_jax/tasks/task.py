@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import importlib
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from jax.sharding import Mesh
@@ -17,6 +17,7 @@ from vit_jax.inference.runner import Runner
 from vit_jax.models.card import Card
 from vit_jax.models.tracing import Tree
 from vit_jax.storage.arrays import Answers
+from vit_jax.storage.calibration import Calibration
 from vit_jax.system.errors import UserError
 from vit_jax.training.descent import Feed
 from vit_jax.training.gradients import Metrics
@@ -29,14 +30,30 @@ _TASKS: dict[str, type["Task"]] = {}
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
-    """A score of which more is better."""
-
     name: str  # its key in the scores
     title: str
     is_share: bool = False  # of the examples, so that it has a confidence interval
+    is_error: bool = False  # so that less is better
+    format: str = ".2f"
+
+    def number(self, value: float) -> str:
+        return format(value, ".2%" if self.is_share else self.format)
 
     def text(self, value: float) -> str:
-        return f"{self.title} {value:.2%}" if self.is_share else f"{self.title} {value:.2f}"
+        return f"{self.title} {self.number(value)}"
+
+    def is_better(self, value: float, than: float) -> bool:
+        return value < than if self.is_error else value > than
+
+    def shortfall(self, result: Mapping[str, Any]) -> str:
+        """A sentence, if the run was a fine-tune that did harm."""
+        final, probe = (result.get(f"{prefix}val_{self.name}") for prefix in ("", "probe_"))
+        if final is None or probe is None or not self.is_better(probe, final):
+            return ""
+        return (
+            "Fine-tuning ended worse than the linear probe that it started from: validation "
+            f"{self.text(final)}, where the probe has {self.number(probe)}."
+        )
 
 
 ACCURACY = Metric("accuracy", "accuracy", is_share=True)
@@ -50,6 +67,7 @@ class Setup:
     splits: Splits
     feed: Feed
     initialize: Callable[[Tree], Tree]  # takes shardings, and returns the variables laid out so
+    has_new_head: bool = False  # on a pretrained model
 
 
 class Task(abc.ABC):
@@ -72,6 +90,7 @@ class Task(abc.ABC):
     ) -> None:
         """`train` is the training split, and `loss` the user's own. Scoring needs neither."""
         self.runner, self.config, self.train, self.own_loss = runner, config, train, loss
+        self.calibration = Calibration()
 
     @staticmethod
     @abc.abstractmethod
@@ -99,6 +118,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def validate(self, variables: Tree, source: Source) -> Scores:
         """Returns at least `loss` and the validation metric."""
+
+    def calibrate(self, variables: Tree, splits: Splits) -> Calibration:
+        """Learns from the finished model's answers what it needs to decide, and uses that."""
+        return Calibration()
 
     @abc.abstractmethod
     def test(self, variables: Tree, source: Source) -> tuple[Scores, Answers | None]:

@@ -1,103 +1,131 @@
-"""Linear heads for fixed features: logistic regression, or a linear discriminant."""
+"""Linear heads for fixed features. Each kind yields one for each penalty that it is given."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-PENALTIES = tuple(10 ** (-n / 2) for n in range(13))  # from 1 down to 1e-6
-WITHOUT_VALIDATION = 1e-3
-MOST_FOR_REGRESSION = 10**8  # examples times classes; each of its iterations visits them all
 _LOGITS_AT_ONCE = 2**22
+_MOST_FOR_ITERATING = 10**7  # examples times outputs; each iteration visits them all
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
     features: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # classes' numbers, or a row for each example
     weights: np.ndarray
 
-    def parts(self, classes: int) -> Iterator["Examples"]:
+    def __getitem__(self, rows: slice | np.ndarray) -> "Examples":
+        return Examples(self.features[rows], self.labels[rows], self.weights[rows])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def parts(self, outputs: int) -> Iterator["Examples"]:
         """Few enough at a time that their logits take little memory."""
-        size = max(1, _LOGITS_AT_ONCE // classes)
-        for first in range(0, len(self.labels), size):
-            yield Examples(*(x[first : first + size] for x in vars(self).values()))
+        size = max(1, _LOGITS_AT_ONCE // outputs)
+        return (self[first : first + size] for first in range(0, len(self), size))
+
+
+class Head(NamedTuple):
+    kernel: np.ndarray
+    bias: np.ndarray
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        """Any features beyond its own are ignored."""
+        return features[:, : len(self.kernel)] @ self.kernel + self.bias
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
-    kernel: np.ndarray
-    bias: np.ndarray
-    penalty: float
+class Kind:
+    name: str
+    solve: Callable[[Examples, int, Sequence[float]], Iterator[Head]]
+    penalties: tuple[float, ...]  # worth trying, the strongest first
+    most_logits: float = np.inf  # beyond which it takes too long
 
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return features @ self.kernel + self.bias
-
-    def scores(self, examples: Examples) -> tuple[float, float]:
-        """Returns the weighted cross-entropy, and the accuracy."""
-        loss, right = 0.0, 0
-        for part in examples.parts(len(self.bias)):
-            logs = special.log_softmax(self.logits(part.features), axis=1)
-            loss -= float(logs[np.arange(len(logs)), part.labels] @ part.weights)
-            right += int((logs.argmax(axis=1) == part.labels).sum())
-        return loss / float(examples.weights.sum()), right / len(examples.labels)
-
-
-def fit_heads(train: Examples, classes: int, penalties: tuple[float, ...]) -> Iterator[Head]:
-    """Yields a head for each penalty. They are fitted to centred and scaled features."""
-    mean = train.features.mean(axis=0, dtype=np.float64)
-    scale = max(float((train.features - mean).std()), 1e-12)
-    shares = train.weights / train.weights.sum()
-    scaled = Examples((train.features - mean) / scale, train.labels, shares)
-    is_large = len(train.labels) * classes > MOST_FOR_REGRESSION
-    for head in (_discriminants if is_large else _regressions)(scaled, classes, penalties):
-        kernel = head.kernel / scale  # the head takes the features as they come
-        bias = head.bias - mean @ kernel
-        yield Head(kernel.astype(np.float32), bias.astype(np.float32), head.penalty)
+    def fit(self, train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
+        """The penalties are for centred features of unit variance. The heads take them raw."""
+        mean = train.features.mean(axis=0, dtype=np.float64).astype(train.features.dtype)
+        scale = max(float((train.features - mean).std()), 1e-12)
+        shares = (train.weights / train.weights.sum()).astype(train.features.dtype)
+        scaled = Examples((train.features - mean) / scale, train.labels, shares)
+        for kernel, bias in self.solve(scaled, outputs, penalties):
+            raw = kernel / scale
+            yield Head(raw.astype(np.float32), (bias - mean @ raw).astype(np.float32))
 
 
-def _regressions(train: Examples, classes: int, penalties: tuple[float, ...]) -> Iterator[Head]:
-    """Minimises the mean cross-entropy plus penalty / 2 * |W|^2, by L-BFGS.
-
-    Each fit starts from the one before, so the strongest penalty should come first.
-    """
+def _logistic(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
+    """Minimises the mean cross-entropy plus penalty / 2 * |W|^2. Each fit starts from the last."""
     from scipy import optimize  # slow to import
 
-    def unpacked(flat: np.ndarray, penalty: float) -> Head:
-        return Head(flat[:-classes].reshape(-1, classes), flat[-classes:], penalty)
+    def unpacked(flat: np.ndarray) -> Head:
+        flat = flat.astype(train.features.dtype)
+        return Head(flat[:-outputs].reshape(-1, outputs), flat[-outputs:])
 
     def objective(flat: np.ndarray, penalty: float) -> tuple[float, np.ndarray]:
-        head = unpacked(flat, penalty)
-        loss = penalty / 2 * np.square(head.kernel).sum()
-        gradient = np.vstack([penalty * head.kernel, np.zeros(classes)])
-        for part in train.parts(classes):
-            logs = special.log_softmax(head.logits(part.features), axis=1)
-            chosen, errors = (np.arange(len(logs)), part.labels), np.exp(logs)
-            errors[chosen] -= 1
+        head = unpacked(flat)
+        loss = penalty / 2 * np.square(flat[:-outputs]).sum()
+        gradient = np.vstack([penalty * head.kernel, np.zeros(outputs)])
+        for part in train.parts(outputs):
+            losses, errors = _cross_entropy(head.logits(part.features), part.labels)
             errors *= part.weights[:, None]
-            loss -= logs[chosen] @ part.weights
+            loss += losses.astype(float) @ part.weights
             gradient[:-1] += part.features.T @ errors
             gradient[-1] += errors.sum(axis=0)
         return loss, gradient.ravel()
 
-    flat = np.zeros((train.features.shape[1] + 1) * classes)
-    options = {"maxiter": 500, "gtol": 1e-6}
+    flat = np.zeros((train.features.shape[1] + 1) * outputs)
+    options = {"maxiter": 200, "maxcor": 5, "gtol": 1e-5, "ftol": 1e-6}
     for penalty in penalties:
         flat = optimize.minimize(
             objective, flat, (penalty,), "L-BFGS-B", jac=True, options=options
         ).x
-        yield unpacked(flat, penalty)
+        yield unpacked(flat)
 
 
-def _discriminants(train: Examples, classes: int, penalties: tuple[float, ...]) -> Iterator[Head]:
+def _cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of a softmax, or for rows of labels of a sigmoid each. Also returns its gradient."""
+    if labels.ndim > 1:
+        losses = np.logaddexp(0, logits) - labels * logits
+        return losses.sum(axis=1), special.expit(logits) - labels
+    logs, chosen = special.log_softmax(logits, axis=1), (np.arange(len(labels)), labels)
+    errors = np.exp(logs.clip(-50))  # smaller numbers make products slow
+    errors[chosen] -= 1
+    return -logs[chosen], errors
+
+
+def _discriminant(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
     """Gaussian classes that share one covariance, to whose diagonal the penalty is added."""
     x, weights = train.features, train.weights[:, None]
-    priors = np.bincount(train.labels, train.weights, classes).clip(1e-30)
-    means = np.zeros((classes, x.shape[1]))
+    priors = np.bincount(train.labels, train.weights, outputs)
+    means = np.zeros((outputs, x.shape[1]))
     np.add.at(means, train.labels, x * weights)
-    means /= priors[:, None]
+    means /= priors.clip(1e-30)[:, None]
     covariance = x.T @ (x * weights) - means.T @ (means * priors[:, None])
-    for penalty in penalties:
-        kernel = np.linalg.solve(covariance + penalty * np.eye(len(covariance)), means.T)
-        yield Head(kernel, np.log(priors) - (means.T * kernel).sum(axis=0) / 2, penalty)
+    for kernel in _solutions(covariance, means.T, penalties):
+        bias = np.log(priors.clip(1e-30)) - (means.T * kernel).sum(axis=0) / 2
+        yield Head(kernel, np.where(priors > 0, bias, bias.min() - 100))
+
+
+def _ridge(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
+    """Minimises half the mean squared error plus penalty / 2 * |W|^2."""
+    centre, mean = train.weights @ train.features, train.weights @ train.labels
+    x = train.features - centre
+    weighted = (x * train.weights[:, None]).T
+    for kernel in _solutions(weighted @ x, weighted @ (train.labels - mean), penalties):
+        yield Head(kernel, mean - centre @ kernel)
+
+
+def _solutions(
+    covariance: np.ndarray, right: np.ndarray, penalties: Sequence[float]
+) -> Iterator[np.ndarray]:
+    variances, directions = np.linalg.eigh(covariance.astype(np.float64))
+    turned = directions.T @ right
+    return (directions @ (turned / (variances.clip(0)[:, None] + p)) for p in penalties)
+
+
+LOGISTIC = Kind("logistic regression", _logistic, (1.0, 0.1, 0.01, 1e-3), _MOST_FOR_ITERATING)
+DISCRIMINANT = Kind("linear discriminant", _discriminant, (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3))
+RIDGE = Kind("ridge regression", _ridge, (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 1e-3))

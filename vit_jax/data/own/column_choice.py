@@ -4,8 +4,15 @@ import re
 from collections.abc import Set
 
 from vit_jax.config.schema import Config
-from vit_jax.data.own import names
-from vit_jax.data.own.columns import Columns, is_binary, marked_split, other_columns, truth
+from vit_jax.data.own import names, numbers
+from vit_jax.data.own.columns import (
+    Columns,
+    filled_cells,
+    is_binary,
+    marked_split,
+    other_columns,
+    truth,
+)
 from vit_jax.data.own.grid import LABEL_HEADING, Grid
 from vit_jax.data.own.listing import Refusal
 
@@ -32,16 +39,14 @@ def find_columns(grid: Grid, path: int, config: Config, classes: Set[str]) -> Co
             f"config.label_columns: column {grid.title(clash.pop())} of {grid.origin} holds the "
             "files or the splits. Choose another."
         )
-    labels = list(dict.fromkeys(labels)) or _label_columns(
-        grid, other_columns(grid, taken + splits), classes
-    )
-    if len(labels) > 1 and not all(is_binary(grid, n) for n in labels):
-        raise Refusal(
-            f"config.label_columns: several columns of {grid.origin} work together only if each "
-            "holds just 0 and 1. Choose one column."
-        )
-    _require_classes(grid, labels[0])
-    return Columns(grid, path, labels, splits, group, bool(config.label_columns))
+    labels, free = list(dict.fromkeys(labels)), other_columns(grid, taken + splits)
+    if config.task == "regression":
+        labels = labels or _number_columns(grid, free)
+        labels.sort(key=grid.title)  # the tables of two splits may differ in their order
+    else:
+        labels = labels or _label_columns(grid, free, classes, config.task)
+        _require_classes(grid, labels)
+    return Columns(grid, path, labels, splits, group, bool(config.label_columns), config.task)
 
 
 def _split_columns(grid: Grid, free: list[int], is_labelled: bool) -> list[int]:
@@ -70,7 +75,19 @@ def _holds_splits(grid: Grid, column: int) -> bool:
     return len(values) <= 6 and all(map(names.plain_split, values)) and len(values) > 1
 
 
-def _label_columns(grid: Grid, free: list[int], classes: Set[str]) -> list[int]:
+def _number_columns(grid: Grid, free: list[int]) -> list[int]:
+    likely = [n for n in free if not _REMARK.fullmatch(grid.key(n))] or free
+    likely = [n for n in likely if not _numbers_rows(grid, n)]
+    likely = [n for n in likely if any(map(numbers.is_quantity, filled_cells(grid, n)))] or likely
+    headed = [n for n in likely if LABEL_HEADING.fullmatch(grid.key(n))]
+    if len(found := headed or likely) == 1:
+        return found
+    raise UnclearLabels(
+        f"{grid.origin}: cannot tell which columns hold the numbers. {_advice(grid, free)}."
+    )
+
+
+def _label_columns(grid: Grid, free: list[int], classes: Set[str], task: str) -> list[int]:
     if len(known := [n for n in free if set(grid.values(n)) <= classes]) == 1:
         return known
     headed = [n for n in free if LABEL_HEADING.fullmatch(grid.key(n))]
@@ -85,6 +102,8 @@ def _label_columns(grid: Grid, free: list[int], classes: Set[str]) -> list[int]:
     likely = [n for n in likely if not _numbers_rows(grid, n)] or likely
     if len(likely) == 1 or (grid.headings and likely and all(is_binary(grid, n) for n in likely)):
         return likely
+    if task == "multilabel" and len(binary := [n for n in likely if is_binary(grid, n)]) > 1:
+        return binary
     raise UnclearLabels(
         f"{grid.origin}: cannot tell which column holds the labels. {_advice(grid, free)}."
     )
@@ -95,8 +114,9 @@ def _advice(grid: Grid, free: list[int]) -> str:
         return "Add one, headed label"
     choices = names.some((_with_examples(grid, n) for n in free), 12)
     binary = [n for n in free if is_binary(grid, n)]
-    if len(binary) > 1 and _is_one_hot(grid, binary):
-        choices += f"; or the one-hot columns {','.join(map(grid.title, binary))}"
+    if len(binary) > 1:
+        kind = "one-hot" if _is_one_hot(grid, binary) else "0/1"
+        choices += f"; or the {kind} columns {','.join(map(grid.title, binary))}"
     return f"Choose with --config.label_columns from: {choices}"
 
 
@@ -104,13 +124,19 @@ def _empty(grid: Grid) -> set[int]:
     return set(range(grid.width)).difference(other_columns(grid, []))
 
 
-def _require_classes(grid: Grid, column: int) -> None:
-    values = set(map(names.whole_number, grid.values(column)))
+def _require_classes(grid: Grid, columns: list[int]) -> None:
+    if len(columns) > 1 and not all(is_binary(grid, n) for n in columns):
+        raise Refusal(
+            f"config.label_columns: several columns of {grid.origin} work together only if each "
+            "holds just 0 and 1, or as numbers with --config.task=regression. Else choose one."
+        )
+    values = set(map(names.whole_number, grid.values(columns[0])))
     fractions = [value for value in values if re.fullmatch(r"-?\d*[.,]\d+", value)]
     if len(fractions) > max(10, len(grid.rows) / 2):
         raise UnclearLabels(
-            f"{grid.origin}: column {grid.title(column)} holds measurements such as "
-            f"{min(fractions)}, not classes. Choose another with --config.label_columns."
+            f"{grid.origin}: column {grid.title(columns[0])} holds measurements such as "
+            f"{min(fractions)}, not classes. Predict them with --config.task=regression, or "
+            "choose another column with --config.label_columns."
         )
 
 

@@ -5,10 +5,10 @@ import dataclasses
 import functools
 import re
 
-from vit_jax.data.own import names
+from vit_jax.data.own import names, numbers, tags
 from vit_jax.data.own.grid import LABEL_HEADING, Grid
 from vit_jax.data.own.listing import Refusal
-from vit_jax.data.own.rows import LIST_MARK, Row
+from vit_jax.data.own.rows import Row
 
 _GROUP_HEADING = re.compile(r"(group|patient|subject|lesion|session|burst|video|case)(id)?")
 _TRUTHS = {
@@ -16,16 +16,18 @@ _TRUTHS = {
     **dict.fromkeys(("false", "no", "n", "f", ""), False),
 }
 _MISSING = ("", "NA", "N/A", "n/a", "#N/A", "nan", "NaN", "<NA>", "null", "NULL")
+_NO_NUMBER = {*map(str.casefold, _MISSING), "none", "-", "\u2013", "\u2014", "?"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
     grid: Grid
     path: int
-    labels: list[int]  # several for columns of 0 and 1, which are headed by their classes
+    labels: list[int]  # several for columns of 0 and 1, or of numbers, which their headings name
     splits: list[int]  # several for columns such as `is_valid` and `is_test`
     group: int | None
     is_named: bool  # whether the config names the labels' columns
+    task: str = "auto"
 
     @property
     def has_label_heading(self) -> bool:
@@ -37,12 +39,23 @@ class Columns:
         values = self.grid.values(self.labels[0])
         return self.has_label_heading or 1 < len(set(values)) <= len(values) / 2
 
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        """For regression."""
+        titles = (
+            self.grid.title(n) if self.grid.headings else f"column {n + 1}" for n in self.labels
+        )
+        return tuple(titles) if self.task == "regression" else ()
+
     def labels_of(self, row: Row) -> tuple[str, ...]:
-        if len(self.labels) > 1:
+        """For regression they are the numbers, in Python's notation; or none, if one is missing."""
+        if self.value_names:
+            found = [self._numbers[n].get(row.cell(n)) for n in self.labels]
+            return () if None in found else tuple(map(str, found))
+        if len(self.labels) > 1 or self._is_one_flag:
             return tuple(self.grid.title(n) for n in self.labels if truth(row.cell(n)))
         cell = row.cell(self.labels[0])
-        tags = [] if cell in _MISSING else cell.split(self._tag_separator)
-        labels = (" ".join(tag.split()) for tag in tags if tag.strip())
+        labels = [] if cell in _MISSING else tags.split(tags.unwrapped(cell), self._tag_separator)
         return tuple(map(names.whole_number, labels) if self._are_whole_floats else labels)
 
     def split_of(self, row: Row) -> str | None:
@@ -95,17 +108,29 @@ class Columns:
         return all(names.whole_number(value) != value for value in values)
 
     @functools.cached_property
+    def _is_one_flag(self) -> bool:
+        """A single column of yes and no is two classes, unless the task says otherwise."""
+        is_headed = self.task == "multilabel" and bool(self.grid.headings)
+        return is_headed and is_binary(self.grid, self.labels[0])
+
+    @functools.cached_property
     def _tag_separator(self) -> str:
-        """`cat|dog` is two labels if each also stands alone. A space needs a plural heading too."""
-        values = set(self.grid.values(self.labels[0]))
+        cells = set(map(tags.unwrapped, set(self.grid.values(self.labels[0])).difference(_MISSING)))
         is_plural = self.grid.key(self.labels[0]) in ("labels", "tags", "classes")
-        for mark in "|;, " if is_plural else "|;,":
-            lists = (
-                [tag.strip() for tag in value.split(mark)] for value in values if mark in value
-            )
-            if any(values.issuperset(tags) for tags in lists):
-                return mark
-        return LIST_MARK
+        return tags.separator(cells, is_plural, self.task == "multilabel")
+
+    @functools.cached_property
+    def _numbers(self) -> dict[int, dict[str, float]]:
+        grid = self.grid
+        return {
+            n: numbers.read_numbers(filled_cells(grid, n), f"{grid.origin}, column {grid.title(n)}")
+            for n in self.labels
+        }
+
+
+def filled_cells(grid: Grid, column: int) -> list[str]:
+    """Of a column of numbers."""
+    return [cell for cell in grid.values(column) if cell.casefold() not in _NO_NUMBER]
 
 
 def marked_split(grid: Grid, column: int) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vit_jax.data.intensity import Range
 from vit_jax.data.own import names
+from vit_jax.data.own.listing import Entry
 from vit_jax.data.own.photos import Collection
 from vit_jax.system import terminal
 from vit_jax.system.errors import listed
@@ -56,25 +57,35 @@ def _left_out(collection: Collection) -> Iterator[Finding]:
 
 def _leaks(collection: Collection) -> Iterator[Finding]:
     entries = collection.entries
-    splits = [names.SPLITS.index(entry.split or "train") for entry in entries]
-    if pairs := _straddling(collection.pictures.tolist(), splits):
+    if pairs := _straddling(collection.pictures.tolist(), _split_numbers(entries)):
         message = f"Pictures in two splits, which flatter the score: {len(pairs):,}"
         yield Finding("leak", message, [f"{entries[a].path} = {entries[b].path}" for a, b in pairs])
-    pairs = _straddling([entry.group for entry in entries], splits)
+    pairs = straddling_groups(entries)
     if groups := {entries[a].group: (entries[a].path, entries[b].path) for a, b in pairs}:
         message = f"Groups in two splits, which flatter the score: {len(groups):,}"
         details = [f"{group}: {one} and {other}" for group, (one, other) in groups.items()]
         yield Finding("group_leak", message, details)
 
 
+def straddling_groups(entries: Sequence[Entry]) -> list[tuple[int, int]]:
+    """Pairs each row with the first of its group, if that one is in an earlier split."""
+    return _straddling([entry.group for entry in entries], _split_numbers(entries))
+
+
+def _split_numbers(entries: Sequence[Entry]) -> list[int]:
+    return [names.SPLITS.index(entry.split or "train") for entry in entries]
+
+
 def _conflicts(collection: Collection) -> Iterator[Finding]:
     entries = collection.entries
-    if pairs := _straddling(collection.pictures.tolist(), collection.labels.tolist()):
+    answers = np.unique(collection.labels, axis=0, return_inverse=True)[1]
+    if pairs := _straddling(collection.pictures.tolist(), answers.tolist()):
         details = [
             f"{entries[a].path} = {entries[b].path} ({entries[a].label}, {entries[b].label})"
             for a, b in pairs
         ]
-        message = f"Pictures in two classes, of which one must be wrong: {len(pairs):,}"
+        what = "in two classes" if collection.task == "classification" else "with two answers"
+        message = f"Pictures {what}, of which one must be wrong: {len(pairs):,}"
         yield Finding("conflict", message, details)
 
 
@@ -96,14 +107,19 @@ def _look_alikes(collection: Collection) -> Iterator[Finding]:
         yield Finding("look_alike", message, paths)
 
 
-def _blanks(collection: Collection, intensity_range: Range | None) -> Iterator[Finding]:
+def blanks(collection: Collection, intensity_range: Range | None) -> np.ndarray:
+    """The numbers of the pictures that are all of one shade."""
     records, (black, white) = collection.records, intensity_range or (0, 65535)
     extremes = records["levels"][:, [0, -1]]
     scaled = 255 * ((extremes - black) / (white - black)).clip(0, 1)
     low, high = np.where(records["is_deep"][:, None], scaled, extremes).T
-    if len(blank := np.flatnonzero(high - low <= _BLANK)):
+    return np.flatnonzero(high - low <= _BLANK)
+
+
+def _blanks(collection: Collection, intensity_range: Range | None) -> Iterator[Finding]:
+    if len(blank := blanks(collection, intensity_range)):
         message = f"Blank pictures, all of one shade: {len(blank):,}"
-        if records["is_deep"][blank].any():
+        if collection.records["is_deep"][blank].any():
             message += ". If they should show something, set --config.intensity_range=LOW,HIGH"
         yield Finding("blank", message, [collection.entries[n].path for n in blank])
 
@@ -111,7 +127,7 @@ def _blanks(collection: Collection, intensity_range: Range | None) -> Iterator[F
 def _imbalance(collection: Collection) -> Iterator[Finding]:
     training = (entry.label for entry in collection.entries if entry.split in (None, "train"))
     counts = collections.Counter(training).most_common()
-    if counts and counts[0][1] >= IMBALANCE * counts[-1][1]:
+    if collection.task == "classification" and counts and counts[0][1] >= IMBALANCE * counts[-1][1]:
         (common, many), (rare, few) = counts[0], counts[-1]
         yield Finding(
             "imbalance",

@@ -1,6 +1,5 @@
 """The one form that every layout takes: a list of images with labels, a split and a group."""
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,8 +26,8 @@ class Entry(NamedTuple):
 
     @property
     def label(self) -> str:
-        (label,) = self.labels
-        return label
+        """All of them, as one text."""
+        return "|".join(self.labels)
 
 
 class LeftOut(NamedTuple):
@@ -42,8 +41,19 @@ class Listing:
     entries: list[Entry] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)  # how the data was read
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
+    value_names: tuple[str, ...] = ()  # for regression, where the labels are numbers
+    has_flags: bool = False  # whether the labels come from columns of 0 and 1
+    task: str = "classification"  # as `labelling.for_task` has settled it
 
     def extend(self, other: "Listing") -> None:
+        mine, theirs = ([name.casefold() for name in x.value_names] for x in (self, other))
+        if mine and theirs and mine != theirs:
+            raise Refusal(
+                f"The tables differ in their columns of numbers: {names.some(self.value_names)} "
+                f"and {names.some(other.value_names)}. Give them the same headings."
+            )
+        self.value_names = self.value_names or other.value_names
+        self.has_flags |= other.has_flags
         self.entries += other.entries
         self.notes += [note for note in other.notes if note not in self.notes]
         self.left_out += other.left_out
@@ -51,6 +61,8 @@ class Listing:
 
 def with_usual_spellings(listing: Listing) -> Listing:
     """Makes one class of `dog` and `Dog`, and says so."""
+    if listing.value_names:
+        return listing
     usual = names.usual_spellings(label for entry in listing.entries for label in entry.labels)
     if not (changed := {label: name for label, name in usual.items() if label != name}):
         return listing
@@ -60,24 +72,7 @@ def with_usual_spellings(listing: Listing) -> Listing:
     ]
     merged = names.some(f"{label!r} as {name!r}" for label, name in changed.items())
     note = f"Spellings of one class were merged: {merged}."
-    return Listing(entries, [*listing.notes, note], listing.left_out)
-
-
-def single_label(listing: Listing) -> Listing:
-    """What classification needs: exactly one label per image."""
-    labels: dict[str, set[str]] = collections.defaultdict(set)
-    for entry in listing.entries:
-        labels[entry.path].update(entry.labels)
-    if several := [path for path, found in labels.items() if len(found) > 1]:
-        raise Refusal(
-            f"Training takes one label per image, but there are several for "
-            f"{names.counted(len(several), 'image')}, such as {several[0]} "
-            f"({names.some(sorted(labels[several[0]]))}). Keep one row and one label for each, or "
-            "choose a single column with --config.label_columns."
-        )
-    entries = {(e.path, e.split): e for e in listing.entries if e.labels}
-    unlabelled = [LeftOut(path, "its row has no label") for path in labels if not labels[path]]
-    return Listing(list(entries.values()), listing.notes, listing.left_out + unlabelled)
+    return dataclasses.replace(listing, entries=entries, notes=[*listing.notes, note])
 
 
 def expand(names: Sequence[str]) -> list[str]:

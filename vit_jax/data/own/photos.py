@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from vit_jax.data import intensity
 from vit_jax.data.own import assignment, names, twins
 from vit_jax.data.own.inspection import inspect_all
 from vit_jax.data.own.listing import Entry, LeftOut, Listing, Refusal
-from vit_jax.data.source import Dataset, Source, Subset, checksum, sliced
+from vit_jax.data.source import Dataset, Source, Subset, checksum, sliced, strata
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,30 +41,49 @@ class Collection:
     def entries(self) -> list[Entry]:
         return self.listing.entries
 
+    @property
+    def task(self) -> str:
+        return self.listing.task
+
     @functools.cached_property
     def class_numbers(self) -> dict[str, int]:
-        found = names.natural_order({entry.label for entry in self.entries})
+        found = self.listing.value_names or names.natural_order(
+            {label for entry in self.entries for label in entry.labels}
+        )
         return {name: number for number, name in enumerate(found)}
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        return np.array([self.class_numbers[entry.label] for entry in self.entries], np.int32)
+        if self.task == "classification":
+            return np.array([self.class_numbers[entry.label] for entry in self.entries], np.int32)
+        if self.task == "regression":
+            return np.array([entry.labels for entry in self.entries], np.float32)
+        rows = np.zeros((len(self.entries), len(self.class_numbers)), np.float32)
+        for row, entry in zip(rows, self.entries, strict=True):
+            row[[self.class_numbers[label] for label in entry.labels]] = 1
+        return rows
+
+    def ordered(self, numbers: Iterable[int]) -> np.ndarray:
+        """By content, so that names do not matter and a slice takes from every class."""
+        digests = self.records["digest"].tolist()
+        return np.array(sorted(numbers, key=lambda n: (self.units[n], digests[n], n)), int)
 
     def dataset(self) -> Dataset:
         by_split = collections.defaultdict(list)
-        digests = self.records["digest"].tolist()
-        for n in sorted(range(len(digests)), key=lambda n: (self.units[n], digests[n])):
-            by_split[self.entries[n].split or "train"].append(n)  # a slice takes from every class
+        for n in self.ordered(range(len(self.entries))).tolist():
+            by_split[self.entries[n].split or "train"].append(n)
         self._require_known_classes(by_split)
         split = sliced(
             {s: functools.partial(PhotoSource, self, np.array(n)) for s, n in by_split.items()}
         )
         opener = split if self.is_legacy else lambda spec: _as_photos(split(spec))
-        return Dataset(tuple(self.class_numbers), None, tuple(by_split), opener)
+        return Dataset(tuple(self.class_numbers), None, tuple(by_split), opener, task=self.task)
 
     def _require_known_classes(self, by_split: dict[str, list[int]]) -> None:
         classes = {
-            split: {self.entries[n].label for n in found} for split, found in by_split.items()
+            split: {label for n in found for label in self.entries[n].labels}
+            for split, found in by_split.items()
+            if self.task != "regression"
         }
         for split, found in classes.items():
             if unknown := names.natural_order(found - classes.get("train", found)):
@@ -92,15 +112,31 @@ class PhotoSource:
     def hold_out(self, fraction: float, purpose: str) -> tuple["PhotoSource", "PhotoSource"]:
         """Returns the rest, and what is held out."""
         units = [self.collection.units[n] for n in self.numbers.tolist()]
-        labels = self.collection.labels[self.numbers].tolist()
-        held = assignment.held_out(units, labels, fraction, purpose)
+        labels = strata(self.collection.labels[self.numbers], self.collection.task)
+        held = assignment.held_out(units, labels.tolist(), fraction, purpose)
         is_held = np.array([unit in held for unit in units], bool)
         rest, chosen = (PhotoSource(self.collection, self.numbers[n]) for n in (~is_held, is_held))
         return rest, chosen
 
+    def elongations(self) -> np.ndarray:
+        """Each picture's long side over its short one."""
+        sizes = self.collection.records["size"][self.numbers]
+        return sizes.max(axis=1) / sizes.min(axis=1)
+
     def intensity_range(self) -> intensity.Range | None:
         is_deep, levels = (self.collection.records[f][self.numbers] for f in ("is_deep", "levels"))
         return intensity.range_of(levels[is_deep])
+
+
+def groups_of(source: Source) -> np.ndarray:
+    """The same number for copies of a picture, and for the rows of one group."""
+    if isinstance(source, Subset):
+        return groups_of(source.source)[source.indices]
+    if not isinstance(source, PhotoSource):
+        return np.arange(len(source))
+    numbers: dict[assignment.Unit, int] = {}
+    units = (source.collection.units[n] for n in source.numbers.tolist())
+    return np.array([numbers.setdefault(unit, len(numbers)) for unit in units], int)
 
 
 def readable(origin: Path | str, listing: Listing) -> tuple[Listing, np.ndarray]:
@@ -113,7 +149,7 @@ def readable(origin: Path | str, listing: Listing) -> tuple[Listing, np.ndarray]
         example = f" For example, {left_out[0].path}: {left_out[0].reason}." if left_out else ""
         raise Refusal(f"{origin} has no readable images with labels.{example}")
     records = np.delete(records, list(problems)) if problems else records
-    return Listing(entries, listing.notes, left_out), records
+    return dataclasses.replace(listing, entries=entries, left_out=left_out), records
 
 
 def _as_photos(source: Source) -> Source:

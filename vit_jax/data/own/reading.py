@@ -1,31 +1,34 @@
 """The one way in: a folder, a table or a data frame becomes a listing."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from vit_jax.config.schema import Config
 from vit_jax.data.own import names
 from vit_jax.data.own.folders import Layout, Part, find_layout
+from vit_jax.data.own.labelling import for_task
 from vit_jax.data.own.listing import LeftOut, Listing, Refusal, with_usual_spellings
 from vit_jax.data.own.locating import Locator
 from vit_jax.data.own.rows import from_records, read_sheet
 from vit_jax.data.own.table import Table, with_splits_from_folders
 from vit_jax.data.own.table_search import Tables
 from vit_jax.data.own.tree import visible, walk
+from vit_jax.data.source import ROW_TASKS
 
 
 def read_path(path: Path, config: Config) -> Listing:
-    return with_usual_spellings((_read_folder if path.is_dir() else _read_table)(path, config))
+    listing = (_read_folder if path.is_dir() else _read_table)(path, config)
+    return for_task(with_usual_spellings(listing), config.task)
 
 
 def read_frame(frame: Any, config: Config) -> Listing:
     """Reads anything with pandas' `to_dict`. Relative paths start at the current folder."""
     records = list(enumerate(frame.to_dict("records"), start=1))
     locator = Locator(Path.cwd(), searches=False)
-    return with_usual_spellings(
-        _alone(Table.of(from_records("DataFrame", records), locator, config))
-    )
+    listing = _alone(Table.of(from_records("DataFrame", records), locator, config))
+    return for_task(with_usual_spellings(listing), config.task)
 
 
 def _read_table(path: Path, config: Config) -> Listing:
@@ -59,7 +62,7 @@ def _alone(table: Table) -> Listing:
     entries = with_splits_from_folders(listing.entries, table.locator)
     if entries != listing.entries:
         listing.notes.append("The splits are those of the folders in which the files lie.")
-    return Listing(entries, listing.notes, listing.left_out)
+    return dataclasses.replace(listing, entries=entries)
 
 
 def _read_folder(root: Path, config: Config) -> Listing:
@@ -100,7 +103,7 @@ def _tables_give_labels(
         return True
     if config.leaf_classes and by_folders.entries:
         return False
-    if not layout.has_classes:
+    if not layout.has_classes or (config.task in ROW_TASKS and tables.usable):
         return tables.list_images
     return _tables_tell_more(by_folders, tables.rivals())
 
@@ -120,7 +123,7 @@ def _require_agreement(by_folders: Listing, table: Table, by_table: Listing) -> 
     """The table may call the classes otherwise, so long as it divides the images alike."""
     folders = {entry.path: entry.label for entry in by_folders.entries}
     pairs = {
-        (folders[entry.path].casefold(), "|".join(entry.labels).casefold())
+        (folders[entry.path].casefold(), entry.label.casefold())
         for entry in by_table.entries
         if entry.path in folders and entry.labels
     }
@@ -134,6 +137,8 @@ def _require_agreement(by_folders: Listing, table: Table, by_table: Listing) -> 
 
 def _completed(listing: Listing, other: Listing) -> Listing:
     """Adds the splits that only the other listing has."""
+    if listing.value_names != other.value_names:  # numbers and classes do not mix
+        return listing
     present = {entry.split or "train" for entry in listing.entries}
     paths = {entry.path for entry in listing.entries}
     added = [

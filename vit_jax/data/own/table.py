@@ -48,6 +48,7 @@ class Table:
         hint = names.split_in(Path(self.origin).stem)
         paths = self.locator.locate(cells, [split or hint for split in splits], labels)
         listing = Listing(notes=[f"Read {self.origin}: {columns.described()}."])
+        listing.value_names, listing.has_flags = columns.value_names, len(columns.labels) > 1
         for n, path in enumerate(paths):
             if path:
                 listing.entries.append(Entry(path, labels[n], splits[n], columns.group_of(rows[n])))

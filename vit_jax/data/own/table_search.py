@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from vit_jax.data.own.table import Table, with_splits_from_folders
 from vit_jax.data.own.tree import Folder
 
 _MOST_TABLES = 20  # in one folder; more text files than this describe one image each
+_ANSWERS = re.compile(r"submission|^(audit|predictions)\.csv$")  # these hold a model's labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +148,7 @@ def _candidates(
 ) -> Iterator[tuple[Path, Folder]]:
     """Each possible table outside the class folders, with the nearest folder that has images."""
     scope = folder if folder.images or folder.branches else scope
-    tables = [path for path in folder.tables if "submission" not in path.name.lower()]
+    tables = [path for path in folder.tables if not _ANSWERS.search(path.name.lower())]
     if len(tables) > _MOST_TABLES:
         tables = [path for path in tables if path.suffix.lower() not in (".txt", ".json")]
     yield from ((path, scope) for path in tables)

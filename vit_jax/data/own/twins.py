@@ -57,6 +57,14 @@ def find(dataset: object, records: np.ndarray) -> np.ndarray:
     return components(len(digests), pairs["first"], pairs["second"])[copies]
 
 
+def resemblance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For rows of signatures: the correlation of their brightness, as they are or mirrored."""
+    one, other = (x[:, 1:_BRIGHTNESS].astype(np.float32) for x in (first, second))
+    mirror = (-1) ** np.arange(1, _BRIGHTNESS)  # odd waves across the picture change their sign
+    products = np.maximum((one * other).sum(axis=1), (one * other * mirror).sum(axis=1))
+    return products / (np.linalg.norm(one, axis=1) * np.linalg.norm(other, axis=1)).clip(1e-6)
+
+
 def components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Gives the same number to the items that a chain of pairs connects."""
     from scipy import sparse  # slow to import

@@ -128,6 +128,14 @@ class ViTConfig(TransformerConfig, ImageFamily):
             log.info("Resized the positions from %dx%d to %dx%d patches.", *grids[0], *grids[1])
         return config, {**params, "backbone": backbone}
 
+    def poolings(self) -> dict[str, Self]:
+        if not self.has_class_token or self.pre_logits:
+            return super().poolings()
+        return {
+            "class token": dataclasses.replace(self, pool="token"),
+            "class token and mean patch": dataclasses.replace(self, pool="both"),
+        }
+
     def feature_maps(
         self, network: nn.Module, variables: Tree, images: Array, layout: Layout
     ) -> list[Array]:

@@ -1,0 +1,91 @@
+"""Finds wrong labels by asking heads that were fitted without the photo in question.
+
+The idea is that of confident learning (Northcutt, Jiang and Chuang, 2021). The heads are fitted a
+second time without the first round's suspects, which would otherwise teach them wrongly.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from vit_jax.data.source import strata
+from vit_jax.tasks.images import ImageTask
+from vit_jax.training import folds
+from vit_jax.training.selection import FOLDS, Candidate, Selection
+
+_FOLDS = 5
+_ROWS_AT_ONCE = 1024
+_SUSPECT = 0.5  # a first round's score
+_SURE_OF_A_TAG = 0.95
+_TYPICAL_ERRORS = 8  # times the median error, from which a number is suspect
+
+
+class Doubts(NamedTuple):
+    scores: np.ndarray  # from 0 to 1
+    suggestions: np.ndarray  # in the form of the labels
+
+
+def wrong_labels(
+    task: ImageTask,
+    features: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    widths: Mapping[str, int],
+) -> Iterator[tuple[int, float, str]]:
+    """Yields each suspect's number, its score and a better label. Copies must share a group."""
+    classes, selection = strata(labels, task.name), Selection(task, features, labels, widths)
+    candidates = selection.candidates(folds.assign(groups, classes, FOLDS))
+    if len(candidates) < 2:
+        return
+    chosen, fold_of = selection.best(candidates), folds.assign(groups, classes, _FOLDS)
+    first = _doubts(task, selection, chosen, fold_of, np.ones(len(labels), bool))
+    is_trusted = first.scores <= _SUSPECT
+    scores, suggestions = _doubts(task, selection, chosen, fold_of, is_trusted)
+    # The commoner wrong labels are, the less evidence it takes to suspect one.
+    least = max(0.4, 0.75 - 2 * np.mean(~is_trusted)) if labels.ndim == 1 else _SUSPECT
+    for n in np.flatnonzero(scores > least).tolist():
+        yield n, float(scores[n]), _as_text(task, suggestions[n])
+
+
+def _doubts(
+    task: ImageTask, selection: Selection, chosen: Candidate, fold_of: np.ndarray, use: np.ndarray
+) -> Doubts:
+    labels = selection.labels
+    doubts = Doubts(np.zeros(len(labels)), labels.copy())
+    for fold in np.unique(fold_of):
+        rows, train = np.flatnonzero(fold_of == fold), (fold_of != fold) & use
+        if labels.ndim == 1:  # a class that the head has not seen would always look wrong
+            rows = rows[np.isin(labels[rows], labels[train])]
+        if not len(rows) or not train.any():
+            continue
+        head = selection.fit(chosen, train)
+        some = rows[:_ROWS_AT_ONCE]
+        if not use.all():  # without the suspects, the head is too sure
+            head = task.rescaling(head.logits(selection.features[some]), labels[some]).of(head)
+        for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
+            logits = head.logits(selection.features[part])
+            doubts.scores[part], doubts.suggestions[part] = _judged(task, logits, labels[part])
+    if task.name == "regression":
+        limit = max(_TYPICAL_ERRORS * np.median(doubts.scores), 1e-6)
+        return doubts._replace(scores=doubts.scores / (doubts.scores + limit))
+    return doubts
+
+
+def _judged(task: ImageTask, logits: np.ndarray, labels: np.ndarray) -> Doubts:
+    if task.name == "regression":
+        return Doubts(task.judge(logits, labels).losses, task.activate(logits))
+    if task.name == "multilabel":
+        against = special.expit(np.where(labels > 0, -logits, logits))
+        scores = (against.max(axis=1) - _SURE_OF_A_TAG) / (1 - _SURE_OF_A_TAG) / 2 + _SUSPECT
+        return Doubts(scores.clip(0), np.where(against > _SURE_OF_A_TAG, 1 - labels, labels))
+    given = logits[np.arange(len(labels)), labels]
+    return Doubts(1 - np.exp(given - logits.max(axis=1)), logits.argmax(axis=1))
+
+
+def _as_text(task: ImageTask, label: np.ndarray) -> str:
+    if task.name == "regression":
+        return "|".join(f"{value:.4g}" for value in label)
+    numbers = np.flatnonzero(label) if task.name == "multilabel" else [label]
+    return "|".join(task.names[n] for n in numbers)

@@ -1,0 +1,133 @@
+"""Finds faults in the pictures, whatever their labels: copies, leaks, outliers and blur."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from vit_jax.audit.flags import Flag
+from vit_jax.data.decoding import decode
+from vit_jax.data.intensity import Range
+from vit_jax.data.own import findings, names, twins
+from vit_jax.data.own.photos import Collection
+from vit_jax.data.preprocessing import decoders
+from vit_jax.inference.familiarity import directions
+
+_NEIGHBOURS = 5
+_PAIRS_AT_ONCE = 2**24
+_NEAR, _SHARE_OF_USUAL = 0.06, 0.3  # a near-duplicate's cosine distance is below both
+_ALIKE = 0.8  # and the correlation of its coarse brightness is above this
+_SPREADS = 3  # interquartile ranges beyond the upper quartile, as in Tukey's "far out"
+_LEAST_FOR_STATISTICS = 10
+_SIDE = 256  # at which sharpness is measured
+_BLURRED = 0.25  # of the median sharpness
+
+
+@dataclasses.dataclass(frozen=True)
+class Pictures:
+    collection: Collection
+    features: np.ndarray
+    intensity_range: Range | None
+
+    def flags(self) -> list[Flag]:
+        blank = [self.flag(n, "blank", 1.0) for n in np.flatnonzero(self.is_blank)]
+        unreadable = [
+            Flag(path, "unreadable", 1.0, "", reason)
+            for path, reason, is_unreadable in self.collection.listing.left_out
+            if is_unreadable
+        ]
+        found = (*self._copies(), *self._group_leaks(), *self._outliers(), *self._blurred())
+        return [*found, *blank, *unreadable]
+
+    def flag(
+        self,
+        number: int | np.integer,
+        issue: str,
+        score: float,
+        suggestion: str = "",
+        other: int | None = None,
+    ) -> Flag:
+        entry = self.collection.entries[number]
+        return Flag(entry.path, issue, float(score), entry.label, suggestion, other)
+
+    @functools.cached_property
+    def is_blank(self) -> np.ndarray:
+        numbers = findings.blanks(self.collection, self.intensity_range)
+        return np.isin(np.arange(len(self.features)), numbers)
+
+    @functools.cached_property
+    def copies(self) -> np.ndarray:
+        """The same number for twins, and for slightly cropped or mirrored copies."""
+        pictures, (nearest, distances) = self.collection.pictures, self._neighbours
+        limit = min(_NEAR, _SHARE_OF_USUAL * float(np.median(distances[:, 0])))
+        first, places = np.nonzero((distances < limit) & ~self.is_blank[:, None])
+        second, signatures = nearest[first, places], self.collection.records["signature"]
+        are_alike = twins.resemblance(signatures[first], signatures[second]) > _ALIKE
+        pairs = pictures[first[are_alike]], pictures[second[are_alike]]
+        return twins.components(pictures.max() + 1, *pairs)[pictures]
+
+    @functools.cached_property
+    def _neighbours(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each picture's nearest others, twins apart, and their cosine distances."""
+        rows, pictures = directions(self.features), self.collection.pictures
+        count, found = min(_NEIGHBOURS, len(rows)), []
+        for part in np.array_split(np.arange(len(rows)), -(-(len(rows) ** 2) // _PAIRS_AT_ONCE)):
+            distances = np.where(pictures[part, None] == pictures, 2, 1 - rows[part] @ rows.T)
+            nearest = np.argpartition(distances, range(count), axis=1)[:, :count]
+            found.append((nearest.copy(), np.take_along_axis(distances, nearest, axis=1)))
+        nearest, distances = map(np.concatenate, zip(*found, strict=True))
+        return nearest, distances
+
+    def _copies(self) -> Iterator[Flag]:
+        """The one to keep is in the earliest split, and is the largest there."""
+        entries, records = self.collection.entries, self.collection.records
+        splits = [names.SPLITS.index(entry.split or "train") for entry in entries]
+        sets = collections.defaultdict(list)
+        keys = -records["bytes"], -records["size"].prod(axis=1), np.array(splits)
+        for n in np.lexsort(keys).tolist():
+            sets[self.copies[n]].append(n)
+        for kept, *others in sets.values():
+            scores: dict[str, float] = {}
+            for n in others:
+                issue = "duplicate" if splits[n] == splits[kept] else "leak"
+                if not self.is_blank[n]:
+                    one, other = directions(self.features[[n, kept]])
+                    scores[issue] = float(np.clip(one @ other, 0, 1))
+                    yield self.flag(n, issue, scores[issue], f"copy of {entries[kept].path}", kept)
+            yield from (self.flag(kept, issue, score, "keep") for issue, score in scores.items())
+
+    def _group_leaks(self) -> Iterator[Flag]:
+        entries = self.collection.entries
+        for first, n in findings.straddling_groups(entries):
+            if self.copies[first] != self.copies[n]:
+                yield self.flag(n, "leak", 0.5, f"in the group of {entries[first].path}", first)
+
+    def _outliers(self) -> Iterator[Flag]:
+        """By the mean over several neighbours, so that a few strays do not vouch for each other."""
+        if len(np.unique(self.collection.pictures)) < _LEAST_FOR_STATISTICS:
+            return
+        distances = self._neighbours[1].mean(axis=1)
+        low, median, high = np.quantile(distances, (0.25, 0.5, 0.75))
+        limit = min(max(high + _SPREADS * (high - low), 2 * median), (1 + high) / 2)
+        for n in np.flatnonzero((distances > limit) & ~self.is_blank):
+            yield self.flag(n, "outlier", 1 - median / distances[n])
+
+    def _blurred(self) -> Iterator[Flag]:
+        paths = [entry.path for entry in self.collection.entries]
+        measure = functools.partial(_sharpness, intensity_range=self.intensity_range)
+        sharpness = np.array(list(decoders().map(measure, paths)))
+        if (~self.is_blank).any() and (usual := np.median(sharpness[~self.is_blank])):
+            for n in np.flatnonzero((sharpness < _BLURRED * usual) & ~self.is_blank):
+                yield self.flag(n, "blurred", 1 - sharpness[n] / usual)
+
+
+def _sharpness(path: str, intensity_range: Range | None) -> float:
+    """The strength of the Laplacian, relative to the picture's contrast."""
+    from scipy import ndimage  # slow to import
+
+    image = decode(path, 1, _SIDE, intensity_range)
+    image.thumbnail((_SIDE, _SIDE))
+    grey = np.asarray(image, np.float32)
+    return float(ndimage.laplace(grey).std() / max(grey.std(), 1))

@@ -1,0 +1,85 @@
+"""`vit-jax refit`."""
+
+import dataclasses
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+
+from vit_jax.api.data import with_task_of
+from vit_jax.api.evaluation import open_data
+from vit_jax.api.models import Model
+from vit_jax.api.own_code import GIVEN_DATA
+from vit_jax.api.training import located, run_training
+from vit_jax.config.schema import Config
+from vit_jax.data import catalog
+from vit_jax.data.own.pins import Pins
+from vit_jax.models.card import for_images
+from vit_jax.report import changes
+from vit_jax.storage.run import Run
+from vit_jax.system import runtime, terminal
+from vit_jax.system.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def command(run: str, workdir: str | None, dataset: str | None) -> None:
+    earlier = Run(run)
+    config, pins = _config(earlier, run, dataset), earlier.pins()
+    runtime.configure()
+    with terminal.quiet():  # training says it all again
+        splits = catalog.divide(catalog.open_dataset(config.dataset, config), config)
+    splits = pins.apply(splits) if pins else splits
+    if not earlier.changes_in(splits.fingerprints()):
+        log.info(f"The photos and their labels are as they were for {run}, so it is up to date.")
+        return
+    if not len(splits.train) or not len(splits.test):
+        raise UserError(f"The training or the test photos of {run} are all gone. Train anew.")
+    if not pins:
+        log.warning(f"{run} has no list of its photos, so a few may change their split this once.")
+    workdir = workdir or next(_workdirs(run, splits.fingerprints()))
+    if Run(workdir).folder == earlier.folder:
+        raise UserError("--workdir must be another folder, so that the earlier model is kept.")
+    run_training(config, workdir, earlier=pins)
+    parts = [changes.of_photos(pins, now)] if pins and (now := Pins.of(splits)) else []
+    print("\n\n".join([*parts, _comparison(run, workdir)]))
+
+
+def _config(run: Run, name: str, dataset: str | None) -> Config:
+    """The run's, with what was automatic fixed, so that the cached features still serve."""
+    if not run.exists() or not run.result():
+        raise UserError(f"{name} holds no finished run. Give the workdir that training printed.")
+    card, config = for_images(run.card(), name), run.config()
+    if run.record().get("code") or (config.dataset == GIVEN_DATA and not dataset):
+        raise UserError(f"{name} was trained from Python. Call vit_jax.train with a new workdir.")
+    resize = card.preprocessing.whole or ("crop" if card.preprocessing.shortest_side else "auto")
+    fields = {"dataset": dataset or config.dataset, "resize": resize}
+    fields["intensity_range"] = card.preprocessing.intensity_range  # type: ignore[assignment]
+    return located(dataclasses.replace(with_task_of(card, config), **fields))  # type: ignore[arg-type]
+
+
+def _workdirs(name: str, fingerprints: dict[str, str]) -> Iterator[str]:
+    """Those that are free, or that hold this very refit already."""
+    folder = Run(name).folder
+    name = name.rstrip("/") if name.rstrip("/").endswith(folder.name) else str(folder)
+    match = re.fullmatch(r"(.+)-(\d{1,2})", name)
+    stem, first = (match[1], int(match[2]) + 1) if match and Run(match[1]).exists() else (name, 2)
+    for workdir in (f"{stem}-{n}" for n in itertools.count(first)):
+        run = Run(workdir)
+        is_empty = not run.folder.exists() or (
+            run.folder.is_dir() and all(x.name == ".lock" for x in run.folder.iterdir())
+        )
+        if is_empty or (run.exists() and not run.changes_in(fingerprints)):
+            yield workdir
+
+
+def _comparison(earlier: str, later: str) -> str:
+    """Both models answer today's test photos, and are judged by today's labels."""
+    with terminal.quiet():
+        models = Model.open(earlier), Model.open(later)
+        data, test = open_data(models[1], None, None, {})
+    answers = [
+        m.image_task.answer(m.variables, test, m.image_task.matching(data, test, lenient=True))
+        for m in models
+    ]
+    return changes.of_answers(models[1].task.metric, (earlier, later), *answers)

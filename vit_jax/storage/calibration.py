@@ -1,0 +1,56 @@
+"""What a trained model needs in order to decide, and to know when not to. It travels with it."""
+
+import dataclasses
+
+import numpy as np
+from etils import epath
+
+from vit_jax.data.source import checksum
+from vit_jax.storage.formats import Damaged, require_version
+from vit_jax.system import files
+
+FORMAT_VERSION = 1
+FILE = "calibration.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibration:
+    """Imported models, and runs from before version 0.3, have none of these."""
+
+    thresholds: np.ndarray | None = None  # for each label of a multi-label model
+    confidence: np.ndarray | None = None  # of the answer for each validation image
+    is_right: np.ndarray | None = None  # whether that answer was
+    references: np.ndarray | None = None  # this and the next are in `inference/familiarity.py`
+    least_similarity: np.ndarray | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._arrays())
+
+    def checksum(self) -> str:
+        return checksum(*(part for k, x in self._arrays().items() for part in (k.encode(), x)))
+
+    def write(self, folder: epath.Path) -> None:
+        import safetensors.numpy
+
+        seals = {"format_version": FORMAT_VERSION, "crc32": int(self.checksum(), 16)}
+        arrays = {name: np.ascontiguousarray(x) for name, x in (self._arrays() | seals).items()}
+        with files.atomic_write(folder / FILE) as file:
+            file.write(safetensors.numpy.save(arrays))
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Calibration":
+        import safetensors.numpy
+
+        path = folder / FILE
+        try:
+            arrays = safetensors.numpy.load(path.read_bytes())
+            version, crc32 = (arrays.pop(name).item() for name in ("format_version", "crc32"))
+            require_version({"format_version": version}, FORMAT_VERSION, path)
+            if int((calibration := cls(**arrays)).checksum(), 16) == crc32:
+                return calibration
+        except (FileNotFoundError, safetensors.SafetensorError, KeyError, TypeError):
+            pass
+        raise Damaged(f"{path} is missing or damaged.")
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in vars(self).items() if x is not None}

@@ -1,0 +1,120 @@
+"""The card and the starting weights of an image model, for a config and a dataset."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from vit_jax.config.schema import Config
+from vit_jax.data.own.photos import PhotoSource
+from vit_jax.data.preprocessing import (
+    Preprocessing,
+    choose_preprocessing,
+    sample_pixels,
+    with_statistics,
+)
+from vit_jax.data.source import ROW_TASKS, Dataset, Source
+from vit_jax.inference.images import with_zero_head
+from vit_jax.models.card import ImageCard
+from vit_jax.models.family import ImageFamily
+from vit_jax.models.tracing import Tree
+from vit_jax.pretrained.sources import open_model
+from vit_jax.system import parallel, runtime
+from vit_jax.system.errors import UserError
+
+_REGULARISATION = ("dropout", "stochastic_depth")  # all that a fine-tune takes from `config.model`
+_LONG = 1.45  # a photo's long side over its short one, from which a central crop loses too much
+_MOST_LONG = 0.1  # of the photos
+
+# The card, `Setup.initialize`, and whether a pretrained model's head is new.
+Start = tuple[ImageCard, Callable[[Tree], Tree], bool]
+
+log = logging.getLogger(__name__)
+
+
+def from_scratch(
+    config: Config, dataset: Dataset, train: Source, task: str, stored: ImageCard | None
+) -> Start:
+    assert isinstance(config.model, ImageFamily)
+    preprocessing = choose_preprocessing(dataset, config.image_size)
+    preprocessing = _with_resize(preprocessing, config, dataset, train, stored)
+    _require_sensible_sizes(config, preprocessing)
+    pixels = sample_pixels(train, preprocessing)
+    preprocessing = stored.preprocessing if stored else with_statistics(preprocessing, pixels)
+    card = ImageCard(config.model, dataset.class_names, preprocessing, task)
+    return card, functools.partial(_initial_variables, card, pixels, config.seed), False
+
+
+def pretrained(
+    config: Config, dataset: Dataset, train: Source, task: str, stored: ImageCard | None
+) -> Start:
+    imported = open_model(config.pretrained or "")
+    outputs = dataset.class_names, task
+    is_new = outputs != (imported.card.class_names, imported.card.task) or task == "regression"
+    card, variables = imported.fitted(config.image_size, outputs if is_new else None)
+    shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
+    model = dataclasses.replace(card.model, **{n: getattr(config.model, n) for n in shared})  # type: ignore[type-var]
+    levels = dataset.intensity_range or card.preprocessing.intensity_range
+    preprocessing = dataclasses.replace(card.preprocessing, intensity_range=levels)
+    preprocessing = _with_resize(preprocessing, config, dataset, train, stored)
+    _require_sensible_sizes(config, preprocessing)
+    card = dataclasses.replace(card, model=model, preprocessing=preprocessing)
+    if stored and stored.model != model and stored.model in model.poolings().values():
+        card = dataclasses.replace(card, model=stored.model)  # as its probe chose
+        variables = with_zero_head(card, variables)
+    return card, functools.partial(parallel.place, variables), is_new
+
+
+def _with_resize(
+    preprocessing: Preprocessing,
+    config: Config,
+    dataset: Dataset,
+    train: Source,
+    stored: ImageCard | None,
+) -> Preprocessing:
+    resize: str | None = config.resize
+    if resize == "auto" and stored:
+        resize = stored.preprocessing.whole
+    elif resize == "auto" and preprocessing.shortest_side and (why := _why_whole(dataset, train)):
+        log.info(f"Photos are squeezed whole, because {why}. --config.resize changes that.")
+        resize = "squeeze"
+    return preprocessing.with_resize(resize) if resize and resize != "auto" else preprocessing
+
+
+def _why_whole(dataset: Dataset, train: Source) -> str:
+    height, width, _ = dataset.image_shape or (1, 1, 0)
+    elongations = np.array([max(height, width) / min(height, width)])
+    if isinstance(train, PhotoSource):
+        elongations = train.elongations()
+    if np.mean(elongations >= _LONG) > _MOST_LONG:
+        return "a central crop would cut much off the long ones"
+    return "any part of one may count in this task" if dataset.task in ROW_TASKS else ""
+
+
+def _initial_variables(card: ImageCard, pixels: np.ndarray, seed: int, shardings: Tree) -> Tree:
+    images = (pixels / 255 - card.preprocessing.mean) / card.preprocessing.std
+    given = {k: x.astype(np.float32) for k, x in card.model.initial_weights(images, seed).items()}
+
+    @functools.partial(jax.jit, out_shardings=shardings)
+    def initialize(seed: int, given: Tree) -> Tree:
+        flat = traverse_util.flatten_dict(card.initialize(jax.random.key(seed)))
+        flat |= {("params", "backbone", *path.split("/")): x for path, x in given.items()}
+        return traverse_util.unflatten_dict(flat)
+
+    return initialize(seed, given)
+
+
+def _require_sensible_sizes(config: Config, preprocessing: Preprocessing) -> None:
+    side = max(preprocessing.height, preprocessing.width, 32)
+    if config.augment.crop > side:
+        raise UserError(f"config.augment.crop must be at most the images' side, {side}.")
+    runtime.require_memory(
+        4 * config.batch * math.prod(preprocessing.shape) // jax.process_count(),
+        f"A batch of {config.batch:,} images of {preprocessing.height}x{preprocessing.width}",
+        "Lower config.image_size or config.batch.",
+    )

@@ -1,0 +1,160 @@
+"""Numbers for each image. The network gives them in standard deviations from the training mean."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.source import Dataset, Source, labels_of
+from vit_jax.models.card import ImageCard, ValueScales
+from vit_jax.storage.arrays import Answers
+from vit_jax.system import terminal
+from vit_jax.system.errors import UserError
+from vit_jax.tasks.images import ImageTask
+from vit_jax.tasks.matching import Matching
+from vit_jax.tasks.predictions import MISTAKES, Predictions, thumbnails
+from vit_jax.tasks.task import Metric, Scores
+from vit_jax.training import heads
+
+_QUADRATIC_WITHIN = 0.25  # standard deviations; beyond, Huber's loss is the absolute error
+_MOST_GRADES = 11
+
+
+class Regression(ImageTask):
+    name = "regression"
+    metric = validation_metric = Metric(
+        "mean_absolute_error", "mean absolute error", is_error=True, format=",.4g"
+    )
+    head_kinds = (heads.RIDGE,)
+    output_name = "values"
+
+    @classmethod
+    def card_for(cls, card: ImageCard, train: Source) -> ImageCard:
+        values = labels_of(train).astype(np.float64)
+        mean, median, std = values.mean(axis=0), np.median(values, axis=0), values.std(axis=0)
+        mean, std, median = (tuple(x.tolist()) for x in (mean, np.where(std, std, 1), median))
+        scales = ValueScales(mean, std, median, tuple(map(_grades, values.T)))
+        return dataclasses.replace(card, value_scales=scales)
+
+    @property
+    def scales(self) -> ValueScales:
+        assert self.runner.card.value_scales
+        return self.runner.card.value_scales
+
+    def targets(self, labels: Any) -> Any:
+        return (labels - _row(self.scales.mean)) / _row(self.scales.std)
+
+    def example_loss(self, logits: Array, targets: Array) -> Array:
+        losses = optax.huber_loss(logits, targets, delta=_QUADRATIC_WITHIN)
+        return losses.mean(axis=1) / _QUADRATIC_WITHIN
+
+    def head_examples(self, features: np.ndarray, labels: np.ndarray) -> heads.Examples:
+        return super().head_examples(features, self.targets(labels))
+
+    def activate(self, logits: Any) -> Any:
+        """A grade's median is a whole number, and the median has the least absolute error. So
+        grades are drawn toward whole numbers, by a smooth staircase that keeps their order."""
+        values, grades = logits * _row(self.scales.std) + _row(self.scales.mean), self.scales.grades
+        if not any(grades):
+            return values
+        xp, pull = values.__array_namespace__(), _row([bool(x) / math.tau for x in grades])
+        for _ in range(2):
+            values = values - pull * xp.sin(math.tau * values)
+        low, high = zip(*(x or (-1e30, 1e30) for x in grades), strict=True)
+        return xp.minimum(xp.maximum(values, _row(low)), _row(high))
+
+    def judge(self, logits: np.ndarray, labels: np.ndarray) -> "ValuePredictions":
+        losses = np.abs(logits - self.targets(labels)).mean(axis=1)
+        constant = np.broadcast_to(_row(self.scales.median), labels.shape)
+        return ValuePredictions(labels, self.activate(logits), losses, constant)
+
+    def matching(self, dataset: Dataset, source: Source, lenient: bool = False) -> Matching:
+        """A single value may be called anything."""
+        if len(self.names) == len(dataset.class_names) == 1:
+            return Matching(self.names, np.zeros(1, int), {})
+        if set(self.names) != set(dataset.class_names):
+            raise UserError(
+                f"The model predicts {', '.join(self.names)}, but the data gives "
+                f"{', '.join(dataset.class_names)}. Name those columns with --config.label_columns."
+            )
+        return super().matching(dataset, source)
+
+    def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
+        return {"values": dict(zip(self.names, outputs.tolist(), strict=True))}
+
+    def caption(self, outputs: np.ndarray) -> str:
+        return ", ".join(f"{name} {x:.4g}" for name, x in zip(self.names, outputs, strict=True))
+
+    def describe_answers(self, scores: Scores) -> str:
+        number = self.metric.number
+        rows = [
+            [
+                x["name"],
+                *map(number, (x["mean_absolute_error"], x["constant"], x["constant_error"])),
+            ]
+            for x in scores["values"]
+        ]
+        return (
+            f"Mean absolute error {number(scores['mean_absolute_error'])} on "
+            f"{scores['examples']:,} images\n"
+            f"Always guessing the training median gives {number(scores['constant_error'])}\n\n"
+            + terminal.table([["value", "error", "median", "its error"], *rows])
+        )
+
+
+def _grades(values: np.ndarray) -> tuple[float, float] | None:
+    low, high = float(values.min()), float(values.max())
+    return (low, high) if high - low < _MOST_GRADES and not (values % 1).any() else None
+
+
+def _row(numbers: Sequence[float]) -> np.ndarray:
+    return np.array([numbers], np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValuePredictions(Predictions):
+    constant: np.ndarray  # the guess to beat
+
+    def scores(self) -> dict[str, Any]:
+        return {
+            "mean_absolute_error": float(self._errors(self.guesses).mean()),
+            "constant_error": float(self._errors(self.constant).mean()),
+            **super().scores(),
+        }
+
+    def details(self, names: Sequence[str]) -> dict[str, Any]:
+        errors, constant_errors = self._errors(self.guesses), self._errors(self.constant)
+        values = [
+            {
+                "name": name,
+                "mean_absolute_error": float(errors[n]),
+                "constant": float(self.constant[0, n]),
+                "constant_error": float(constant_errors[n]),
+            }
+            for n, name in enumerate(names)
+        ]
+        return {**self.scores(), "values": values}
+
+    def by_name(self, names: Sequence[str]) -> dict[str, float]:
+        return dict(zip(names, self._errors(self.guesses).tolist(), strict=True))
+
+    def columns(self, names: Sequence[str]) -> dict[str, list]:
+        sides = {"true": self.labels, "predicted": self.guesses}
+        return {
+            f"{side}_{name}": rows[:, n].tolist()
+            for n, name in enumerate(names)
+            for side, rows in sides.items()
+        }
+
+    def answers(self, source: Source, preprocessing: Preprocessing) -> Answers:
+        worst = np.argsort(-self.losses, kind="stable")[:MISTAKES]
+        pictures = thumbnails(source, worst, preprocessing)
+        return Answers(self.labels, self.guesses, np.zeros(0, np.float32), worst, pictures)
+
+    def _errors(self, guesses: np.ndarray) -> np.ndarray:
+        return np.abs(guesses - self.labels).mean(axis=0, dtype=np.float64)
