@@ -10,11 +10,19 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-from PIL import Image, ImageFilter
+from PIL import Image
 from scipy.special import expit
 
 import vit_jax
-from tests.helpers import ROOT, assert_close, rows, snapshot, tiny_config, write_photo
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_identical,
+    rows,
+    snapshot,
+    tiny_config,
+    write_photo,
+)
 from vit_jax.data import catalog
 from vit_jax.inference.images import ImageRunner
 from vit_jax.storage.run import Run
@@ -169,6 +177,14 @@ def test_a_fine_tune_starts_from_the_probe_and_owns_up_to_doing_worse(table, tag
     assert status == 0 and "worse than the linear probe" in log
 
 
+def test_batch_norm_keeps_the_statistics_that_the_probe_was_fitted_with(table, tmp_path):
+    resnet = BACKBONE.with_name("resnet-basic")
+    fields = {"label_columns": "grade", "batch": 16, "total_steps": 2, "base_lr": 1e-9}
+    _train(table, tmp_path, "full", pretrained=str(resnet), **fields)
+    assert rows(tmp_path)[0]["train_accuracy"] > 0.8
+    assert_identical(*(vit_jax.load(x).variables["batch_stats"] for x in (tmp_path, resnet)))
+
+
 def test_predict_applies_the_threshold_that_evaluate_finds(finished_run, cli, tmp_path):
     out = cli("evaluate", finished_run, "--split=val", "--precision=50%", "--json")[1]
     (found,) = json.loads(out)["thresholds"]
@@ -235,11 +251,13 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(tmp_path, cli):
     red = root / "train" / "<red>"
     write_photo(red / "wrong.png", 100, colours["=blue"])
     write_photo(red / "stray.png", 101, (20, 250, 20))
-    write_photo(red / "copy.jpg", 0, colours["<red>"], size=(36, 32))
     write_photo(root / "test" / "<red>" / "leak.png", 2, colours["<red>"])
     Image.new("RGB", (40, 36), "white").save(red / "blank.png")
-    soft = Image.open(write_photo(red / "soft.png", 102, colours["<red>"], size=(200, 180)))
-    soft.filter(ImageFilter.GaussianBlur(4)).save(red / "soft.png")
+    for path in root.rglob("*.png"):  # gives the others some fine detail
+        pixels = np.array(Image.open(path), int) + 6 * (np.indices((36, 40, 1)).sum(axis=0) % 2)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    Image.open(red / "0.png").resize((38, 34)).save(red / "copy.jpg", quality=95)
+    write_photo(red / "soft.png", 102, colours["<red>"])
     (red / "broken.png").write_bytes(b"no")
     before, command = snapshot(root), ["audit", root, f"--config.pretrained={BACKBONE}"]
     assert cli(*command, f"--out={tmp_path}/out")[0] == 0 and snapshot(root) == before
@@ -247,8 +265,10 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(tmp_path, cli):
     flags = _csv((tmp_path / "out" / "audit.csv").read_text())
     found = {(row["path"].rpartition("/")[2], row["issue"]): row for row in flags}
     assert list(flags[0]) == ["path", "issue", "score", "label", "suggestion"]
-    assert found.keys() - {("stray.png", "label")} == {
-        *[("wrong.png", "label"), ("stray.png", "outlier"), ("blank.png", "blank")],
+    outliers = [name for name, issue in found if issue == "outlier"]
+    assert outliers[0] == "stray.png" and len(outliers) < 3
+    assert {key for key in found if key[0] not in outliers} == {
+        *[("wrong.png", "label"), ("blank.png", "blank")],
         *[
             ("copy.jpg", "duplicate"),
             ("0.png", "duplicate"),

@@ -58,7 +58,7 @@ def test_the_probe_learns_and_chooses_its_penalty_by_cross_validation(probed):
     tried = [row for row in rows(probed) if row["pooling"] == result["pooling"]]
     best = min(tried, key=lambda row: row["cross_validation_loss"])
     assert (result["head"], result["penalty"]) == (best["head"], best["penalty"])
-    assert len({(row["head"], row["pooling"]) for row in rows(probed)}) == 4
+    assert len({(row["head"], row["pooling"]) for row in rows(probed)}) == 6
     ours, source = (
         vit_jax.load(model).variables["params"]["backbone"] for model in (probed, BACKBONE)
     )

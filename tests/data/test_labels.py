@@ -84,6 +84,8 @@ def test_rows_of_zeros_are_an_answer_once_they_are_common(tmp_path):
         ["1\u00a0234,50 kg", "\u22120,25 kg", "3KG"],
         ["1'234.5", "-0.25", "+3."],
         ["$1,234.50", "-$0.25", "$3"],
+        ["\uff11234.5", "(0.25)", "3"],
+        ["1234.5", "0.25-", "3"],
         ["1234.5%", "-0.25 %", "3%"],
     ],
 )
@@ -95,13 +97,20 @@ def test_numbers_in_any_notation(cells, tmp_path):
 
 @given(st.lists(st.floats(-1e15, 1e15), min_size=1, max_size=5))
 def test_numbers_that_python_wrote_come_back(numbers):
-    assert read_numbers(map(repr, numbers), "") == {repr(x): x for x in numbers}
+    assert read_numbers({"": map(repr, numbers)}) == [{repr(x): x for x in numbers}]
+
+
+def test_one_column_tells_what_anothers_marks_mean():
+    assert read_numbers({"a": ["1.500", "12"], "b": ["0,5"]})[0] == {"1.500": 1500, "12": 12}
+    assert read_numbers({"a": ["1,500"], "b": ["0.5"]})[0] == {"1,500": 1500}
+    assert read_numbers({"a": ["1.125", "12"]})[0] == {"1.125": 1.125, "12": 12}
 
 
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
         (["1,234", "7"], "may mean 1234 or 1.234"),
+        (["1.500", "750"], "may mean 1.5 or 1500"),
         (["1.5", "2,5", "0.5"], "'2,5' is not written like"),
         (["3 kg", "700 g"], "differ in their unit"),
         (["3", "high"], "'high' is not a number"),

@@ -65,6 +65,21 @@ def test_stored_exports_still_open(version):
     assert set(statistics) == {"mean", "variance"}
 
 
+@pytest.mark.parametrize("name", ["run-v3-regression", "export-v3"])
+def test_stored_models_still_decide_alike(name):
+    model, expected = vit_jax.load(STORED / name), _expected(name)
+    assert_close(model.predict(IMAGE[:14]), expected["outputs"])
+    (answer,) = model.decide(IMAGE[:14])
+    assert all(answer.get(key) == expected[key].tolist() for key in ("unknown", "labels"))
+
+
+def test_stored_splits_and_numbers_still_open(tmp_path):
+    run = Run(STORED / "run-v3-regression")
+    assert len(run.pins().present()) == 40
+    vit_jax.compare([run.folder], tmp_path / "report.html")
+    assert 'alt="predicted against true grams' in (tmp_path / "report.html").read_text()
+
+
 def test_a_stored_translator_still_translates(cli, tmp_path):
     (tmp_path / "in.txt").write_text("zwei hunde\nein hund\n")
     out = cli("translate", STORED / "run-v1-translator", tmp_path / "in.txt")[1]

@@ -119,8 +119,8 @@ def make_job(
         raise UserError("config.finetune.probe runs on one host. Start a single process.")
     mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
     setup, dtype = set_up(config, mesh, run, own.data, earlier), _precision(config, mesh, run)
-    probing, may_probe = None, setup.has_new_head and not hosts.are_several()
-    if config.finetune.probe or (may_probe and config.finetune.head == "probe"):
+    probing = None
+    if config.finetune.probe or _starts_from_probe(config, setup, run):
         if run:
             run.require_free()
         probing = Probing(config, setup, mesh, dtype, is_new=_stored(run) is None)
@@ -128,8 +128,7 @@ def make_job(
     if probing and config.finetune.probe:
         job = _probe_job(config, setup, probing)
     else:
-        job = _descent_job(config, setup, mesh, dtype, run, own)
-        job = dataclasses.replace(job, probe_score=probing.score) if probing else job
+        job = _descent_job(config, setup, mesh, dtype, run, own, probing)
     return dataclasses.replace(job, listeners=own.callbacks, pins=Pins.of(setup.splits, earlier))
 
 
@@ -142,7 +141,13 @@ def _probe_job(config: Config, setup: Setup, probing: Probing) -> Job:
 
 
 def _descent_job(
-    config: Config, setup: Setup, mesh: Any, dtype: str, run: Run | None, own: Own
+    config: Config,
+    setup: Setup,
+    mesh: Any,
+    dtype: str,
+    run: Run | None,
+    own: Own,
+    probing: Probing | None,
 ) -> Job:
     card, splits, feed, task_type = (
         setup.card,
@@ -152,6 +157,8 @@ def _descent_job(
     )
     code = own.fingerprints(card, config)
     runner = task_type.runner_type(card, mesh, dtype, config.remat)
+    if probing:  # a batch's own statistics would give other features than the head was fitted to
+        runner.execution = dataclasses.replace(runner.execution, fixed_statistics=True)
     task = task_type(runner, config, splits.train, own.loss)
     if not (run and run.is_of_version_1()):  # whose budgets left the optimizer out
         feed = with_optimizer(feed, config, card, own.optimizer)
@@ -161,7 +168,13 @@ def _descent_job(
     if isinstance(task, ImageTask) and _calibrates(config, setup, run, own):
         extra.append(callbacks.Calibrate(task, splits.val))
     monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val, extra)
-    return Job(config, task, splits, descent, monitors, code=code)
+    job = Job(config, task, splits, descent, monitors, code=code)
+    return dataclasses.replace(job, probe_score=probing.score) if probing else job
+
+
+def _starts_from_probe(config: Config, setup: Setup, run: Run | None) -> bool:
+    is_possible = not hosts.are_several() and not (run and run.version() < 3)
+    return setup.has_new_head and config.finetune.head == "probe" and is_possible
 
 
 def _calibrates(config: Config, setup: Setup, run: Run | None, own: Own) -> bool:

@@ -18,7 +18,7 @@ from vit_jax.training.selection import FOLDS, Candidate, Selection
 _FOLDS = 5
 _ROWS_AT_ONCE = 1024
 _SUSPECT = 0.5  # a first round's score
-_SURE_OF_A_TAG = 0.95
+_SURE_OF_A_TAG = 0.93
 _TYPICAL_ERRORS = 8  # times the median error, from which a number is suspect
 
 
@@ -52,20 +52,23 @@ def wrong_labels(
 def _doubts(
     task: ImageTask, selection: Selection, chosen: Candidate, fold_of: np.ndarray, use: np.ndarray
 ) -> Doubts:
-    labels = selection.labels
-    doubts = Doubts(np.zeros(len(labels)), labels.copy())
+    """`use` marks the examples to fit to. The heads are calibrated on the others too."""
+    labels, features, fitted = selection.labels, selection.features, []
     for fold in np.unique(fold_of):
         rows, train = np.flatnonzero(fold_of == fold), (fold_of != fold) & use
         if labels.ndim == 1:  # a class that the head has not seen would always look wrong
             rows = rows[np.isin(labels[rows], labels[train])]
-        if not len(rows) or not train.any():
-            continue
-        head = selection.fit(chosen, train)
-        some = rows[:_ROWS_AT_ONCE]
-        if not use.all():  # without the suspects, the head is too sure
-            head = task.rescaling(head.logits(selection.features[some]), labels[some]).of(head)
-        for part in np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)):
-            logits = head.logits(selection.features[part])
+        if len(rows) and train.any():
+            count = -(-len(rows) // _ROWS_AT_ONCE)
+            fitted.append((selection.fit(chosen, train), [rows[n::count] for n in range(count)]))
+    doubts = Doubts(np.zeros(len(labels)), labels.copy())
+    if not fitted:
+        return doubts
+    sample = [(head.logits(features[parts[0]]), labels[parts[0]]) for head, parts in fitted]
+    rescaling = task.rescaling(*map(np.concatenate, zip(*sample, strict=True)))
+    for head, parts in fitted:
+        for part in parts:
+            logits = rescaling(head.logits(features[part]))
             doubts.scores[part], doubts.suggestions[part] = _judged(task, logits, labels[part])
     if task.name == "regression":
         limit = max(_TYPICAL_ERRORS * np.median(doubts.scores), 1e-6)
@@ -85,7 +88,7 @@ def _judged(task: ImageTask, logits: np.ndarray, labels: np.ndarray) -> Doubts:
 
 
 def _as_text(task: ImageTask, label: np.ndarray) -> str:
-    if task.name == "regression":
-        return "|".join(f"{value:.4g}" for value in label)
+    if scales := task.runner.card.value_scales:
+        return "|".join(f"{value:.10g}" for value in scales.rounded(label, 2))
     numbers = np.flatnonzero(label) if task.name == "multilabel" else [label]
     return "|".join(task.names[n] for n in numbers)

@@ -17,12 +17,14 @@ from vit_jax.inference.familiarity import directions
 
 _NEIGHBOURS = 5
 _PAIRS_AT_ONCE = 2**24
-_NEAR, _SHARE_OF_USUAL = 0.06, 0.3  # a near-duplicate's cosine distance is below both
-_ALIKE = 0.8  # and the correlation of its coarse brightness is above this
+_NEAR = 0.08  # the largest cosine distance between the features of near-duplicates
+# They also meet one of these pairs: their distance is below this share of the usual one between
+# neighbours, and the correlation of their coarse brightness is above that.
+_COPY_RULES = ((0.3, 0.8), (0.8, 0.99))
 _SPREADS = 3  # interquartile ranges beyond the upper quartile, as in Tukey's "far out"
 _LEAST_FOR_STATISTICS = 10
 _SIDE = 256  # at which sharpness is measured
-_BLURRED = 0.25  # of the median sharpness
+_BLURRED = 0.33  # of the median sharpness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +63,11 @@ class Pictures:
     def copies(self) -> np.ndarray:
         """The same number for twins, and for slightly cropped or mirrored copies."""
         pictures, (nearest, distances) = self.collection.pictures, self._neighbours
-        limit = min(_NEAR, _SHARE_OF_USUAL * float(np.median(distances[:, 0])))
-        first, places = np.nonzero((distances < limit) & ~self.is_blank[:, None])
+        first, places = np.nonzero((distances < _NEAR) & ~self.is_blank[:, None])
         second, signatures = nearest[first, places], self.collection.records["signature"]
-        are_alike = twins.resemblance(signatures[first], signatures[second]) > _ALIKE
+        shares = distances[first, places] / max(np.median(distances[:, 0]), 1e-9)
+        resemblance = twins.resemblance(signatures[first], signatures[second])
+        are_alike = np.any([(shares < x) & (resemblance > y) for x, y in _COPY_RULES], axis=0)
         pairs = pictures[first[are_alike]], pictures[second[are_alike]]
         return twins.components(pictures.max() + 1, *pairs)[pictures]
 

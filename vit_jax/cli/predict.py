@@ -116,7 +116,7 @@ def _print_table(rows: Iterable[Row]) -> None:
         return ", ".join(f"{name} {probability:.1%}" for name, probability in pairs)
 
     def cells(row: Row) -> list[tuple[str, str]]:
-        found = [(name, f"{value:,.5g}") for name, value in row.get("values", {}).items()]
+        found = [(name, f"{value:,.10g}") for name, value in row.get("values", {}).items()]
         others = [(c["label"], c["probability"]) for c in row.get("top", ())]
         if "labels" in row:
             found = [("labels", listed((x, row["scores"][x]) for x in row["labels"]) or "none")]

@@ -39,6 +39,7 @@ class Execution:
     per_device: bool = False  # under shard_map, with the CPU's kernels
     micro_batch: int = 2**31  # the most examples that one device takes at a time
     example_size: int = 1  # the numbers in the usual input, which `micro_batch` is for
+    fixed_statistics: bool = False  # of BatchNorm, in training
     cudnn: bool = False
     compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -64,6 +65,8 @@ class Execution:
           seeds: one for each example, for dropout.
         """
         interceptors = [*self._interceptors(self.dtype), layers.batch_axis(self.per_device)]
+        if self.fixed_statistics:
+            interceptors.insert(0, layers.fixed_statistics)
         keys = {}
         if self.examples_apart:
             interceptors.append(dropout.from_seeds(seeds))

@@ -40,6 +40,13 @@ def in_dtype(dtype: Any, but: Path | None) -> Interceptor:
     return intercept
 
 
+def fixed_statistics(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    """A built-in model's BatchNorm uses its stored statistics in training too, and keeps them."""
+    if isinstance(context.module, nn.BatchNorm):
+        set_field(context.module, "use_running_average", True)
+    return call(*args, **kwargs)
+
+
 def batch_axis(per_device: bool) -> Interceptor:
     """Lets BatchNorm see the whole batch. Under shard_map it would see one device's examples."""
 

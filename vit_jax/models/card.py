@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -86,6 +88,11 @@ class ValueScales:
     std: tuple[float, ...]
     median: tuple[float, ...]
     grades: tuple[tuple[float, float] | None, ...]  # the lowest and highest, if there are few
+
+    def rounded(self, values: Iterable[float], digits: int) -> list[float]:
+        """To so many digits of each value's standard deviation."""
+        places = (digits - 1 - math.floor(math.log10(std)) for std in self.std)
+        return [round(float(x), n) + 0.0 for x, n in zip(values, places, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)

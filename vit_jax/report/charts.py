@@ -63,7 +63,7 @@ def by_class(groups: Sequence[Group]) -> Figure:
         )
     axes.set_yticks(range(len(hardest)), [label(class_names(groups[0])[n]) for n in hardest])
     some = (
-        f", the {len(hardest)} hardest of {len(present):,}" if len(present) > len(hardest) else ""
+        f"\nthe {len(hardest)} hardest of {len(present):,}" if len(present) > len(hardest) else ""
     )
     axes.set(xlabel=f"test accuracy by class, %{some}", ylim=(-0.6, len(hardest) - 0.4))
     axes.grid(alpha=0.25)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from vit_jax.models.card import ImageCard
+from vit_jax.models.card import ImageCard, ValueScales
 from vit_jax.report.charts import MOST_NAMES, add_legend, class_names, gallery
 from vit_jax.report.drawing import canvas, colour, label
 from vit_jax.report.records import Group
@@ -34,12 +34,11 @@ def of_labels(group: Group) -> Iterator[tuple[str, Figure | None]]:
 
 
 def of_values(group: Group) -> Iterator[tuple[str, Figure | None]]:
-    answers, names = group.answers[0], class_names(group)
+    answers, names, scales = group.answers[0], class_names(group), _scales(group)
 
     def caption(n: int) -> str:
-        guess, truth = (
-            ", ".join(f"{x:.3g}" for x in rows[n]) for rows in (answers.guesses, answers.labels)
-        )
+        rows = (scales.rounded(x[n], 2) for x in (answers.guesses, answers.labels))
+        guess, truth = (", ".join(f"{x:.10g}" for x in row) for row in rows)
         return f"predicted {label(guess, 14)},\ntrue {label(truth, 14)}"
 
     for n, name in enumerate(names[:_MOST_PLOTS]):
@@ -78,15 +77,20 @@ def _curves(group: Group, numbers: list[int]) -> Figure:
     return figure
 
 
-def _scatter(group: Group, column: int) -> Figure:
-    answers, card = group.answers[0], group.first.card
+def _scales(group: Group) -> ValueScales:
+    card = group.first.card
     assert isinstance(card, ImageCard) and card.value_scales
+    return card.value_scales
+
+
+def _scatter(group: Group, column: int) -> Figure:
+    answers, scales = group.answers[0], _scales(group)
     true, predicted = answers.labels[:, column], answers.guesses[:, column]
-    median, name = card.value_scales.median[column], label(card.class_names[column], 30)
+    median, name = scales.median[column], label(class_names(group)[column], 30)
     figure, axes = canvas(height=4.2)
     step = -(-len(true) // _MOST_POINTS)
     spread = np.random.default_rng(0).uniform(-0.2, 0.2, len(true))  # or grades hide each other
-    across = true + spread if card.value_scales.grades[column] else true
+    across = true + spread if scales.grades[column] else true
     axes.plot(across[::step], predicted[::step], "o", color=colour(0), alpha=0.35, markersize=4)
     ends = min(true.min(), predicted.min()), max(true.max(), predicted.max())
     (exact,) = axes.plot(ends, ends, color=colour(6), linewidth=1)

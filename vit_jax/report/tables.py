@@ -18,9 +18,9 @@ _MOST_PAIRED = 5  # with more groups, each is tested against the first only
 
 def results(groups: Sequence[Group]) -> Table:
     titles = {group.first.metric.title for group in groups}
-    score = f"test {titles.pop() if len(titles) == 1 else 'score'}"
+    score = f"test {min(titles) if len(titles) == 1 else 'score'}"
     heading = ["run", "seeds", score, "95% interval", "parameters", "FLOPs", "time"]
-    return [[*heading, "examples/s"], *map(_result, groups)]
+    return [[*heading, "examples/s"], *(_result(group, len(titles) > 1) for group in groups)]
 
 
 def notes(groups: Sequence[Group]) -> list[str]:
@@ -62,7 +62,7 @@ def settings(groups: Sequence[Group]) -> Table:
     return [["setting", *(group.name for group in groups)], *rows] if rows else []
 
 
-def _result(group: Group) -> list[str]:
+def _result(group: Group, is_mixed: bool) -> list[str]:
     rows = [row for record in group.records for row in record.rows if "examples_per_second" in row]
     speed = statistics.harmonic_mean([r["examples_per_second"] for r in rows]) if rows else None
     latest = rows[-1] if rows else {}
@@ -71,7 +71,7 @@ def _result(group: Group) -> list[str]:
     return [
         group.name,
         str(len(group.finished) or len(group.records)),
-        *_score(group),
+        *_score(group, is_mixed),
         f"{group.first.parameters:,}",
         f"{flops:.2e}" if flops else "-",
         tqdm.format_interval(seconds) if seconds else "-",
@@ -79,7 +79,7 @@ def _result(group: Group) -> list[str]:
     ]
 
 
-def _score(group: Group) -> tuple[str, str]:
+def _score(group: Group, is_mixed: bool) -> tuple[str, str]:
     """The mean with the seeds' standard deviation, and the interval from the test set's size."""
     if not group.finished:
         return "unfinished", "-"
@@ -88,7 +88,7 @@ def _score(group: Group) -> tuple[str, str]:
     mean, examples = statistics.fmean(values), group.first.result["test_examples"]
     spread = f" ± {statistics.stdev(values):{metric.format}}" if len(values) > 1 else ""
     if not metric.is_share:
-        return f"{metric.text(mean)}{spread}", "-"
+        return f"{(metric.text if is_mixed else metric.number)(mean)}{spread}", "-"
     low, high = wilson_interval(round(mean / 100 * examples), examples)
     return f"{mean:.2f}%{spread}", f"{100 * low:.2f} to {100 * high:.2f}"
 

@@ -20,7 +20,7 @@ from vit_jax.training.gradients import Metrics
 
 class Classification(ImageTask):
     name = "classification"
-    head_kinds = (heads.LOGISTIC, heads.DISCRIMINANT)
+    head_kinds = (heads.LOGISTIC, heads.WHITENED, heads.DISCRIMINANT)
 
     @functools.cached_property
     def class_weights(self) -> np.ndarray | None:

@@ -37,8 +37,8 @@ class Regression(ImageTask):
     def card_for(cls, card: ImageCard, train: Source) -> ImageCard:
         values = labels_of(train).astype(np.float64)
         mean, median, std = values.mean(axis=0), np.median(values, axis=0), values.std(axis=0)
-        mean, std, median = (tuple(x.tolist()) for x in (mean, np.where(std, std, 1), median))
-        scales = ValueScales(mean, std, median, tuple(map(_grades, values.T)))
+        fields = [tuple(x.tolist()) for x in (mean, np.where(std, std, 1), median)]
+        scales = ValueScales(fields[0], fields[1], fields[2], tuple(map(_grades, values.T)))
         return dataclasses.replace(card, value_scales=scales)
 
     @property
@@ -85,10 +85,11 @@ class Regression(ImageTask):
         return super().matching(dataset, source)
 
     def prediction(self, outputs: np.ndarray, top: int) -> dict[str, Any]:
-        return {"values": dict(zip(self.names, outputs.tolist(), strict=True))}
+        return {"values": dict(zip(self.names, self.scales.rounded(outputs, 5), strict=True))}
 
     def caption(self, outputs: np.ndarray) -> str:
-        return ", ".join(f"{name} {x:.4g}" for name, x in zip(self.names, outputs, strict=True))
+        pairs = zip(self.names, self.scales.rounded(outputs, 2), strict=True)
+        return ", ".join(f"{name} {value:.10g}" for name, value in pairs)
 
     def describe_answers(self, scores: Scores) -> str:
         number = self.metric.number

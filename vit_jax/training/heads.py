@@ -9,6 +9,7 @@ from scipy import special
 
 _LOGITS_AT_ONCE = 2**22
 _MOST_FOR_ITERATING = 10**7  # examples times outputs; each iteration visits them all
+_SHRINKAGE = 0.03  # added to the variances that are whitened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,14 +97,27 @@ def _cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     return -logs[chosen], errors
 
 
-def _discriminant(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
-    """Gaussian classes that share one covariance, to whose diagonal the penalty is added."""
+def _whitened_logistic(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
+    """Shrinks the directions in which a class's own photos differ, such as pose and light."""
+    variances, directions = np.linalg.eigh(_gaussians(train, outputs)[2])
+    whitening = (directions / np.sqrt(variances.clip(0) + _SHRINKAGE)).astype(train.features.dtype)
+    white = dataclasses.replace(train, features=train.features @ whitening)
+    return (Head(whitening @ k, bias) for k, bias in LOGISTIC.fit(white, outputs, penalties))
+
+
+def _gaussians(train: Examples, outputs: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each class's share and mean, and the covariance within classes."""
     x, weights = train.features, train.weights[:, None]
     priors = np.bincount(train.labels, train.weights, outputs)
     means = np.zeros((outputs, x.shape[1]))
     np.add.at(means, train.labels, x * weights)
     means /= priors.clip(1e-30)[:, None]
-    covariance = x.T @ (x * weights) - means.T @ (means * priors[:, None])
+    return priors, means, x.T @ (x * weights) - means.T @ (means * priors[:, None])
+
+
+def _discriminant(train: Examples, outputs: int, penalties: Sequence[float]) -> Iterator[Head]:
+    """Gaussian classes that share one covariance, to whose diagonal the penalty is added."""
+    priors, means, covariance = _gaussians(train, outputs)
     for kernel in _solutions(covariance, means.T, penalties):
         bias = np.log(priors.clip(1e-30)) - (means.T * kernel).sum(axis=0) / 2
         yield Head(kernel, np.where(priors > 0, bias, bias.min() - 100))
@@ -127,5 +141,8 @@ def _solutions(
 
 
 LOGISTIC = Kind("logistic regression", _logistic, (1.0, 0.1, 0.01, 1e-3), _MOST_FOR_ITERATING)
+WHITENED = Kind(
+    "whitened logistic regression", _whitened_logistic, (0.1, 0.01, 1e-3), _MOST_FOR_ITERATING
+)
 DISCRIMINANT = Kind("linear discriminant", _discriminant, (10.0, 1.0, 0.3, 0.1, 0.03, 0.01, 3e-3))
 RIDGE = Kind("ridge regression", _ridge, (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 1e-3))

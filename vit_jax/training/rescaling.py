@@ -3,6 +3,7 @@
 Weak priors hold the result near the logits as they are, which matters only for a few examples.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -30,22 +31,33 @@ UNCHANGED = Rescaling(np.ones(1, np.float32), np.zeros(1, np.float32))
 def temperature(logits: np.ndarray, labels: np.ndarray) -> Rescaling:
     """One factor for all classes (Guo et al., 2017), so no answer changes.
 
-    The labels are smoothed by one example's worth, or no mistakes would mean boundless confidence.
+    Cross-entropy finds it roughly, and the Brier score settles it, because a few wrong labels sway
+    cross-entropy until every answer seems unsure. The labels are smoothed by one example's worth,
+    or no mistakes would mean boundless confidence.
     """
     from scipy import optimize  # slow to import
 
     logits = (logits - logits.max(axis=1, keepdims=True)).clip(-1e6)
     right, doubt = logits[np.arange(len(labels)), labels], 1 / (len(labels) + 2)
     runner_up = np.partition(logits, -2, axis=1)[:, -2]
-    wanted = np.sum((1 - doubt) * right + doubt * runner_up, dtype=float)
+    wanted = np.array([1 - doubt, doubt]) @ np.array([right, runner_up])
 
-    def loss(log_scale: float) -> float:
-        scale = float(np.exp(log_scale))
-        totals = np.exp((scale * logits).clip(-50)).sum(axis=1)
-        return np.log(totals).sum(dtype=float) - scale * wanted + log_scale**2 / 8
+    def exponentials(x: np.ndarray, log_scale: float) -> np.ndarray:
+        return np.exp((math.exp(log_scale) * x).clip(-30))
 
-    best = optimize.minimize_scalar(loss, bounds=_LOG_SCALES, options={"xatol": 1e-3})
-    return UNCHANGED._replace(scale=np.exp([best.x], dtype=np.float32))
+    def cross_entropy(log_scale: float) -> float:
+        totals = exponentials(logits, log_scale).sum(axis=1)
+        return np.sum(np.log(totals) - math.exp(log_scale) * wanted) + log_scale**2 / 8
+
+    def brier(log_scale: float) -> float:
+        each, first, second = (exponentials(x, log_scale) for x in (logits, right, runner_up))
+        totals, hits = each.sum(axis=1, dtype=float), (1 - doubt) * first + doubt * second
+        return np.sum(np.square(each).sum(axis=1) / totals**2 - 2 * hits / totals)
+
+    options = {"xatol": 5e-3}
+    rough = optimize.minimize_scalar(cross_entropy, bounds=_LOG_SCALES, options=options).x
+    best = optimize.minimize_scalar(brier, bounds=(rough - 0.7, rough + 0.7), options=options).x
+    return UNCHANGED._replace(scale=np.exp([best], dtype=np.float32))
 
 
 def platt(logits: np.ndarray, labels: np.ndarray) -> Rescaling:

@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from vit_jax.system import runtime, terminal
 from vit_jax.training.heads import Examples, Head, Kind
 from vit_jax.training.rescaling import UNCHANGED, Rescaling
 
 FOLDS = 3
 _ENOUGH_HELD_OUT = 5000  # examples; no more folds are tried after so many
 _MOST_LOGITS = 2**22  # that are held out, for each candidate
+_MOST_THREADS = 3  # each holds a few copies of the features
 _WORTH_MORE_FEATURES = 0.98  # of the loss; they make the model slower
 
 
@@ -53,12 +56,16 @@ class Selection:
         if not held:
             middling = kinds[0].penalties[len(kinds[0].penalties) // 2]
             return [Candidate(next(iter(self.widths)), kinds[0], middling)]
-        return [
-            candidate
-            for pooling in self.widths
-            for kind in kinds
-            for candidate in self._tried(pooling, kind, folds, held)
-        ]
+        trials = [(pooling, kind) for pooling in self.widths for kind in kinds]
+        pool, found = ThreadPoolExecutor(min(runtime.cores(), _MOST_THREADS)), []
+        try:
+            with terminal.progress_bar("Choosing a head", len(trials), " kinds") as bar:
+                for tried in pool.map(lambda x: [*self._tried(x[0], x[1], folds, held)], trials):
+                    found += tried
+                    bar.update()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return found
 
     def best(self, candidates: list[Candidate]) -> Candidate:
         def cost(candidate: Candidate) -> float:

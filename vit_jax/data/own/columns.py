@@ -122,10 +122,10 @@ class Columns:
     @functools.cached_property
     def _numbers(self) -> dict[int, dict[str, float]]:
         grid = self.grid
-        return {
-            n: numbers.read_numbers(filled_cells(grid, n), f"{grid.origin}, column {grid.title(n)}")
-            for n in self.labels
+        cells = {
+            f"{grid.origin}, column {grid.title(n)}": filled_cells(grid, n) for n in self.labels
         }
+        return dict(zip(self.labels, numbers.read_numbers(cells), strict=True))
 
 
 def filled_cells(grid: Grid, column: int) -> list[str]:

@@ -60,7 +60,7 @@ def _one_answer(listing: Listing, task: str) -> Listing:
 
 def _numbers_from_folders(listing: Listing) -> Listing:
     cells = (label for entry in listing.entries for label in entry.labels)
-    numbers = read_numbers(cells, "The folders' names, for config.task=regression")
+    (numbers,) = read_numbers({"The folders' names, for config.task=regression": cells})
     entries = [e._replace(labels=tuple(str(numbers[x]) for x in e.labels)) for e in listing.entries]
     return dataclasses.replace(listing, entries=entries, value_names=("value",))
 
