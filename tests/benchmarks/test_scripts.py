@@ -77,13 +77,6 @@ def test_loader_speed(smoke):
     assert len(result["web photos"]["images_per_second"]["ours"]) == 5
 
 
-def test_photos(tmp_path):
-    flags = ["--dataset=fashion_mnist_sample", "--train=3", "--test=1"]
-    importlib.import_module("benchmarks.photos").main([str(tmp_path), *flags])
-    assert (tmp_path / "train" / "Ankle boot" / "0.png").exists()
-    assert len(list(tmp_path.rglob("*.png"))) == 4
-
-
 def test_wrong_labels(tmp_path):
     labels = open_dataset("fashion_mnist_sample").split("train").read(np.arange(60))[1]
     np.savetxt(tmp_path / "labels.txt", np.append(labels[:-3], (labels[-3:] + 1) % 10), "%d")

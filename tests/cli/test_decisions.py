@@ -73,6 +73,7 @@ def test_several_labels_from_a_table_to_predictions(table, tagged, cli, tmp_path
     run, photos = tagged["workdir"], [table / f"{n}.png" for n in range(4)]
     assert tagged["test_mean_average_precision"] == 1
     assert Run(run).card().preprocessing.whole == "squeeze"
+    assert Run(run).card().image_size == (24, 48)  # the photos' shape, in whole patches
     lines = _lines(cli, run, *photos)
     assert [set(line["labels"]) for line in lines] == [set(), {"=red"}, {"<b>blue"}, {*LABELS}]
     model = vit_jax.load(run)

@@ -27,7 +27,7 @@ class Imported:
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
 
     def fitted(
-        self, image_size: int | None = None, outputs: tuple[Sequence[str], str] | None = None
+        self, image_size: int | Size | None = None, outputs: tuple[Sequence[str], str] | None = None
     ) -> tuple[ImageCard, Tree]:
         """The card and the variables, at another resolution or with a new head if asked.
 
@@ -35,7 +35,11 @@ class Imported:
           outputs: the names and the task of a new head.
         """
         card, params = self.card, dict(self.variables["params"])
-        if image_size:
+        if isinstance(image_size, tuple):
+            sides = dict(zip(("height", "width"), image_size, strict=True))
+            preprocessing = dataclasses.replace(card.preprocessing, **sides)  # type: ignore[arg-type]
+            card = dataclasses.replace(card, preprocessing=preprocessing)
+        elif image_size:
             card = dataclasses.replace(card, preprocessing=card.preprocessing.resized(image_size))
         model, params = card.model.resized(
             params, self.stored_size or self.card.image_size, card.image_size

@@ -11,6 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax.config.schema import Config
+from vit_jax.data.decoding import decode
 from vit_jax.data.own.photos import PhotoSource
 from vit_jax.data.preprocessing import (
     Preprocessing,
@@ -18,10 +19,10 @@ from vit_jax.data.preprocessing import (
     sample_pixels,
     with_statistics,
 )
-from vit_jax.data.source import ROW_TASKS, Dataset, Source
+from vit_jax.data.source import ROW_TASKS, Dataset, Source, sample_of
 from vit_jax.inference.images import with_zero_head
 from vit_jax.models.card import ImageCard
-from vit_jax.models.family import ImageFamily
+from vit_jax.models.family import ImageFamily, Size
 from vit_jax.models.tracing import Tree
 from vit_jax.pretrained.sources import open_model
 from vit_jax.system import parallel, runtime
@@ -30,6 +31,9 @@ from vit_jax.system.errors import UserError
 _REGULARISATION = ("dropout", "stochastic_depth")  # all that a fine-tune takes from `config.model`
 _LONG = 1.45  # a photo's long side over its short one, from which a central crop loses too much
 _MOST_LONG = 0.1  # of the photos
+_SHAPES = 32  # photos that are opened to learn their usual shape
+_ALIKE = 1.25  # the factor within which two aspect ratios count as one
+_LONGEST = 4  # of a model's input
 
 # The card, `Setup.initialize`, and whether a pretrained model's head is new.
 Start = tuple[ImageCard, Callable[[Tree], Tree], bool]
@@ -56,7 +60,10 @@ def pretrained(
     imported = open_model(config.pretrained or "")
     outputs = dataset.class_names, task
     is_new = outputs != (imported.card.class_names, imported.card.task) or task == "regression"
-    card, variables = imported.fitted(config.image_size, outputs if is_new else None)
+    size: int | Size | None = config.image_size
+    if not size and config.resize == "auto" and imported.card.preprocessing.shortest_side:
+        size = stored.image_size if stored else _size_of_long_photos(imported.card, train)
+    card, variables = imported.fitted(size, outputs if is_new else None)
     shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
     model = dataclasses.replace(card.model, **{n: getattr(config.model, n) for n in shared})  # type: ignore[type-var]
     levels = dataset.intensity_range or card.preprocessing.intensity_range
@@ -81,9 +88,28 @@ def _with_resize(
     if resize == "auto" and stored:
         resize = stored.preprocessing.whole
     elif resize == "auto" and preprocessing.shortest_side and (why := _why_whole(dataset, train)):
-        log.info(f"Photos are squeezed whole, because {why}. --config.resize changes that.")
+        log.info(
+            f"Photos are squeezed whole to {preprocessing.height}x{preprocessing.width}, because "
+            f"{why}. --config.resize changes that."
+        )
         resize = "squeeze"
     return preprocessing.with_resize(resize) if resize and resize != "auto" else preprocessing
+
+
+def _size_of_long_photos(card: ImageCard, train: Source) -> Size | None:
+    """Where the photos are long and of one shape: that shape, at about the model's own area."""
+    if not isinstance(train, PhotoSource) or np.median(train.elongations()) < _LONG:
+        return None
+    sample = sample_of(train, _SHAPES)
+    sizes = np.array([decode(x, 1, 64).size for x in sample.read(np.arange(len(sample)))[0]])
+    ratios = sizes[:, 0] / sizes[:, 1]  # of upright pictures
+    usual = float(np.median(ratios))
+    if np.mean(np.abs(np.log(ratios / usual)) > math.log(_ALIKE)) > _MOST_LONG:
+        return None
+    unit, ratio = card.model.size_unit(card.image_size), min(max(usual, 1 / usual), _LONGEST)
+    short = math.ceil(math.sqrt(math.prod(card.image_size) / ratio) / unit)
+    sides = unit * short, unit * round(short * ratio)
+    return sides if usual > 1 else sides[::-1]
 
 
 def _why_whole(dataset: Dataset, train: Source) -> str:
