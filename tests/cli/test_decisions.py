@@ -91,6 +91,20 @@ def test_several_labels_from_a_table_to_predictions(table, tagged, cli, tmp_path
     assert 'alt="average precision by label' in page and "<b>blue" not in page
 
 
+def test_a_multi_label_model_is_also_scored_on_one_class_per_image(table, tagged):
+    class Pure:
+        class_names = LABELS
+
+        def __len__(self):
+            return 2
+
+        def read(self, indices):
+            return [table / f"{n + 1}.png" for n in indices], indices
+
+    scores = vit_jax.evaluate(tagged["workdir"], Pure())
+    assert (scores["accuracy"], scores["exact_match"]) == (1, 1)
+
+
 def test_numbers_come_in_the_users_units(table, weighed, cli, tmp_path):
     run = weighed["workdir"]
     (line,) = _lines(cli, run, table / "3.png")
@@ -281,7 +295,7 @@ def test_the_audit_finds_what_was_planted_and_changes_nothing(tmp_path, cli):
     assert found["wrong.png", "label"]["suggestion"] == "'=blue"
     assert found["0.png", "duplicate"]["suggestion"] == "keep"
     page = (tmp_path / "out" / "audit.html").read_text()
-    assert "&lt;red&gt;" in page and "<red>" not in page and "http" not in page.split("base64")[0]
+    assert "&lt;red&gt;" in page and "<red>" not in page and "://" not in page
 
     (tmp_path / "out" / "audit.csv").write_text("my,notes")
     assert "did not write" in cli(*command, f"--out={tmp_path}/out")[2]

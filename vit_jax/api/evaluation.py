@@ -16,8 +16,9 @@ from vit_jax.api.own_code import GIVEN_DATA
 from vit_jax.config.parsing import Probability, parse_value
 from vit_jax.config.schema import READING_FIELDS
 from vit_jax.data import catalog
+from vit_jax.data.arrays import open_arrays
 from vit_jax.data.own.photos import PhotoSource
-from vit_jax.data.source import Dataset, Source
+from vit_jax.data.source import Dataset, Source, with_rows
 from vit_jax.models.card import ImageCard
 from vit_jax.report import spreadsheets
 from vit_jax.storage.run import Run
@@ -145,6 +146,9 @@ def _other_data(model: Model, dataset: Any, reading: Mapping[str, Any]) -> Datas
         wanted = dataclasses.replace(config, **fields)
         if isinstance(dataset, str):
             return model.task.open_dataset(dataset, wanted)
+        if card.task == "multilabel" and len(model.image_task.names) > 1 and not fields:
+            with contextlib.suppress(UserError):  # integers give each image one of the labels
+                return with_rows(open_arrays(dataset, "dataset", "classification"), card.task)
         return open_given(dataset, wanted, "dataset")
 
     columns = {name: None for name in READING_FIELDS if "column" in name and getattr(config, name)}

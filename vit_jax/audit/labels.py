@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from vit_jax.data.source import strata
 from vit_jax.tasks.images import ImageTask
@@ -18,7 +17,7 @@ from vit_jax.training.selection import FOLDS, Candidate, Selection
 _FOLDS = 5
 _ROWS_AT_ONCE = 1024
 _SUSPECT = 0.5  # a first round's score
-_SURE_OF_A_TAG = 0.93
+_WRONG_TAG = 0.85  # a score, of odds of about 7 to 1
 _TYPICAL_ERRORS = 8  # times the median error, from which a number is suspect
 
 
@@ -44,7 +43,8 @@ def wrong_labels(
     is_trusted = first.scores <= _SUSPECT
     scores, suggestions = _doubts(task, selection, chosen, fold_of, is_trusted)
     # The commoner wrong labels are, the less evidence it takes to suspect one.
-    least = max(0.4, 0.75 - 2 * np.mean(~is_trusted)) if labels.ndim == 1 else _SUSPECT
+    least = max(0.4, 0.75 - 2 * float(np.mean(~is_trusted)))
+    least = {"multilabel": _WRONG_TAG, "regression": _SUSPECT}.get(task.name, least)
     for n in np.flatnonzero(scores > least).tolist():
         yield n, float(scores[n]), _as_text(task, suggestions[n])
 
@@ -80,9 +80,9 @@ def _judged(task: ImageTask, logits: np.ndarray, labels: np.ndarray) -> Doubts:
     if task.name == "regression":
         return Doubts(task.judge(logits, labels).losses, task.activate(logits))
     if task.name == "multilabel":
-        against = special.expit(np.where(labels > 0, -logits, logits))
-        scores = (against.max(axis=1) - _SURE_OF_A_TAG) / (1 - _SURE_OF_A_TAG) / 2 + _SUSPECT
-        return Doubts(scores.clip(0), np.where(against > _SURE_OF_A_TAG, 1 - labels, labels))
+        odds = np.where(labels > 0, logits, -logits)  # of each given answer, as logarithms
+        corrected = np.where(1 - np.exp(odds.clip(None, 0)) > _WRONG_TAG, 1 - labels, labels)
+        return Doubts(1 - np.exp(odds.min(axis=1).clip(None, 0)), corrected)
     given = logits[np.arange(len(labels)), labels]
     return Doubts(1 - np.exp(given - logits.max(axis=1)), logits.argmax(axis=1))
 

@@ -38,12 +38,13 @@ def of_answers(metric: Metric, runs: tuple[str, str], before: Answered, after: A
             f"{'more than chance' if is_clear else 'within chance'}."
         )
     scores = old.by_name(before.names), new.by_name(after.names)
-    moved = [name for name, score in scores[1].items() if score != scores[0].get(name, score)]
+    shown = [{name: metric.number(score) for name, score in side.items()} for side in scores]
+    moved = [name for name, text in shown[1].items() if text != shown[0].get(name, text)]
     moved.sort(key=lambda name: -abs(scores[1][name] - scores[0][name]))
     better = [name for name in moved if metric.is_better(scores[1][name], scores[0][name])]
     worse = [name for name in moved if name not in better]
     rows = [
-        [word, name, *(metric.number(side[name]) for side in scores)]
+        [word, name, *(side[name] for side in shown)]
         for word, names in (("better", better), ("worse", worse))
         for name in names[:_MOST_ROWS]
     ]
