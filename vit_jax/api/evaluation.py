@@ -68,14 +68,14 @@ def score(
 ) -> dict:
     """`reading` holds fields of the config that say how to read `dataset`."""
     if precision is None and csv is None:
-        return model.task.evaluate(model.variables, *open_data(model, dataset, split, reading))
+        return model.task.evaluate(model.variables, *_open_data(model, dataset, split, reading))
     task = model.image_task
     task.require_head()
     precisions = [] if precision is None else [parse_value(Probability, precision, "precision")]
     if precisions:
         task.require_certainty()
     path = spreadsheets.replaceable(csv, _is_table_of_predictions) if csv else None
-    data, source = open_data(model, dataset, split, reading)
+    data, source = _open_data(model, dataset, split, reading)
     answered = task.answer(model.variables, source, task.matching(data, source))
     if path:
         spreadsheets.write(path, _columns(answered, source))
@@ -96,7 +96,7 @@ def _is_table_of_predictions(headings: list[str]) -> bool:
     return headings[0] in ("path", "index") and "".join(headings[2:3]).startswith("predicted")
 
 
-def open_data(
+def _open_data(
     model: Model, dataset: Any, split: str | None, reading: Mapping[str, Any]
 ) -> tuple[Dataset, Source]:
     config = model.task.config
@@ -127,10 +127,10 @@ def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Sourc
         data = model.task.open_dataset(config.dataset, config, run.is_of_version_1())
     except UserError as error:
         raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
-    splits, name = catalog.divide(data, config), "val" if split == "validation" else split or "test"
+    splits = catalog.divide(data, config, run.pins())
+    name = "val" if split == "validation" else split or "test"
     if name not in vars(splits):
         return data, data.split(name)
-    splits = pins.apply(splits) if (pins := run.pins()) else splits
     if changes := run.changes_in({name: splits.fingerprints()[name]}):
         log.warning(f"The dataset has changed since training: {changes}.")
     return data, getattr(splits, name)

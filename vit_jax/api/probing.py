@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 from jax.sharding import Mesh
 
@@ -56,12 +55,12 @@ class Probing:
             params["head"] = task.rescaling(logits, labels).of(Head(**params["head"]))._asdict()
         return probed
 
-    def validation_scores(self) -> dict[str, Any]:
-        val = self.setup.splits.val
-        return self._task.validate(self.probed.variables, val) if len(val) else {}
-
     def score(self) -> float | None:
-        return self.validation_scores().get(self._task.validation_metric.name)
+        """The task's main metric on the validation split, if there is one."""
+        val, task = self.setup.splits.val, self._task
+        if not len(val):
+            return None
+        return task.validate(self.probed.variables, val)[task.validation_metric.name]
 
     @functools.cached_property
     def _task(self) -> ImageTask:

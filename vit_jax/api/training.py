@@ -149,12 +149,8 @@ def _descent_job(
     own: Own,
     probing: Probing | None,
 ) -> Job:
-    card, splits, feed, task_type = (
-        setup.card,
-        setup.splits,
-        setup.feed,
-        task_named(setup.card.task),
-    )
+    card, splits, feed = setup.card, setup.splits, setup.feed
+    task_type = task_named(card.task)
     code = own.fingerprints(card, config)
     runner = task_type.runner_type(card, mesh, dtype, config.remat)
     if probing:  # a batch's own statistics would give other features than the head was fitted to
@@ -192,11 +188,9 @@ def set_up(
     """Opens and divides the data, and describes the model for it."""
     stored = _stored(run)
     dataset = _dataset(with_task_of(stored, config), run, data)
-    splits, pins = catalog.divide(dataset, config), (run and run.pins()) or earlier
+    splits = catalog.divide(dataset, config, (run and run.pins()) or earlier)
     task = config.model.task if dataset.task == "classification" else dataset.task
-    return task_named(task).set_up(
-        config, dataset, pins.apply(splits) if pins else splits, mesh, stored
-    )
+    return task_named(task).set_up(config, dataset, splits, mesh, stored)
 
 
 def _dataset(config: Config, run: Run | None, data: Any) -> Dataset:

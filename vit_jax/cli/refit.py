@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 
 from vit_jax.api.data import with_task_of
-from vit_jax.api.evaluation import open_data
 from vit_jax.api.models import Model
 from vit_jax.api.own_code import GIVEN_DATA
 from vit_jax.api.training import located, run_training
 from vit_jax.config.schema import Config
 from vit_jax.data import catalog
 from vit_jax.data.own.pins import Pins
+from vit_jax.data.source import Dataset, Source
 from vit_jax.models.card import for_images
 from vit_jax.report import changes
 from vit_jax.storage.run import Run
@@ -28,21 +28,22 @@ def command(run: str, workdir: str | None, dataset: str | None) -> None:
     config, pins = _config(earlier, run, dataset), earlier.pins()
     runtime.configure()
     with terminal.quiet():  # training says it all again
-        splits = catalog.divide(catalog.open_dataset(config.dataset, config), config)
-    splits = pins.apply(splits) if pins else splits
-    if not earlier.changes_in(splits.fingerprints()):
+        data = catalog.open_dataset(config.dataset, config)
+        splits = catalog.divide(data, config, pins)
+    fingerprints = splits.fingerprints()
+    if not earlier.changes_in(fingerprints):
         log.info(f"The photos and their labels are as they were for {run}, so it is up to date.")
         return
     if not len(splits.train) or not len(splits.test):
         raise UserError(f"The training or the test photos of {run} are all gone. Train anew.")
     if not pins:
         log.warning(f"{run} has no list of its photos, so a few may change their split this once.")
-    workdir = workdir or next(_workdirs(run, splits.fingerprints()))
+    workdir = workdir or next(_workdirs(run, fingerprints))
     if Run(workdir).folder == earlier.folder:
         raise UserError("--workdir must be another folder, so that the earlier model is kept.")
     run_training(config, workdir, earlier=pins)
     parts = [changes.of_photos(pins, now)] if pins and (now := Pins.of(splits)) else []
-    print("\n\n".join([*parts, _comparison(run, workdir)]))
+    print("\n\n".join([*parts, _comparison(run, workdir, data, splits.test)]))
 
 
 def _config(run: Run, name: str, dataset: str | None) -> Config:
@@ -75,11 +76,10 @@ def _workdirs(name: str, fingerprints: dict[str, str]) -> Iterator[str]:
             yield workdir
 
 
-def _comparison(earlier: str, later: str) -> str:
+def _comparison(earlier: str, later: str, data: Dataset, test: Source) -> str:
     """Both models answer today's test photos, and are judged by today's labels."""
     with terminal.quiet():
         models = Model.open(earlier), Model.open(later)
-        data, test = open_data(models[1], None, None, {})
     answers = [
         m.image_task.answer(m.variables, test, m.image_task.matching(data, test, lenient=True))
         for m in models

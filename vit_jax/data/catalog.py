@@ -16,6 +16,7 @@ from vit_jax.data.own import names, reading
 from vit_jax.data.own.findings import findings
 from vit_jax.data.own.listing import Refusal
 from vit_jax.data.own.photos import Collection, PhotoSource
+from vit_jax.data.own.pins import Pins
 from vit_jax.data.source import (
     ROW_TASKS,
     Dataset,
@@ -123,8 +124,9 @@ def located(name: str) -> str:
     return f"{prefix}{path.resolve()}" if is_path and name not in BUILT_IN else name
 
 
-def divide(dataset: Dataset, config: Config) -> Splits:
-    """Uses the splits that the config names, else the dataset's own, else held-out examples."""
+def divide(dataset: Dataset, config: Config, pins: Pins | None = None) -> Splits:
+    """Uses the splits that the config names, else the dataset's own, else held-out examples.
+    Photos that `pins` knows stay where a run had them."""
     test_name = config.test_split or _first_of(dataset, "test", "validation")
     val_name = config.val_split or _first_of(dataset, "validation")
     if val_name == test_name and not config.val_split:
@@ -147,7 +149,8 @@ def divide(dataset: Dataset, config: Config) -> Splits:
         )
     specs = {"train_split": config.train_split, "val_split": val_name, "test_split": test_name}
     warn_of_overlap(dataset, specs)
-    return Splits(train, val, test)
+    splits = Splits(train, val, test)
+    return pins.apply(splits) if pins else splits
 
 
 def _require_two_classes(dataset: Dataset, train: Source) -> None:
