@@ -25,28 +25,37 @@ from benchmarks import photos, workers
 from benchmarks.workers import Worker
 from vit_jax.api.models import Model
 from vit_jax.inference.images import FrozenBackbone
-from vit_jax.pretrained import hub
+from vit_jax.pretrained import hub, zero_shot
 from vit_jax.system import runtime
 
 MODELS = (
     "facebook/dinov2-small",
+    "facebook/dinov2-with-registers-small",
+    "google/siglip-base-patch16-224",
+    "google/siglip2-base-patch16-224",
     "google/vit-base-patch16-224",
     "google/vit-base-patch16-224-in21k",
     "microsoft/resnet-50",
+    "timm/convnext_atto.d2_in1k",
+    "timm/convnext_tiny.in12k_ft_in1k",
+    "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/resnet18.a1_in1k",
     "timm/resnet50.a1_in1k",
 )
+CLASSES = ("ants", "honey bees", "a crème brûlée")
 SIZES = ((500, 375), (333, 517), (97, 64), (2048, 1536))
 
 
-def agreement(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
+def agreement(
+    folder: Path, python: str, smoke: bool, names: tuple[str, ...] = MODELS
+) -> dict[str, Any]:
     paths = [
         path
         for n, size in enumerate(SIZES)
         for path in photos.write_jpegs(folder / str(n), n + 1, size, 1, smoke)[-1:]
     ]
     results = {}
-    for name, home in _folders(MODELS, smoke).items():
+    for name, home in _folders(names, smoke).items():
         model = Model.open(home)
         runner = model.task.runner
         pixels = runner.card.preprocessing.fit_all(paths)
@@ -54,12 +63,19 @@ def agreement(folder: Path, python: str, smoke: bool) -> dict[str, Any]:
         with Worker("source_worker", home, python) as source:
             from_pixels = source.ask("from_pixels", str(folder / "pixels.npy"))
             from_files = source.ask("from_files", paths)
+            if has_text := "siglip" in name:
+                captions = [zero_shot.CAPTION.format(x) for x in CLASSES]
+                from_captions = source.ask("from_captions", str(folder / "pixels.npy"), captions)
         logits, features = runner.outputs(model.variables, pixels)
         if runner.card.class_names:
             gap = softmax(logits, axis=1) - softmax(from_files, axis=1)
             gaps = {"logits": logits - from_pixels, "probabilities from files": gap}
         else:
             gaps = {"features": features - from_pixels}
+        if has_text:
+            model = Model.open(f"hf:{name}", classes=CLASSES)
+            logits = model.task.runner.outputs(model.variables, pixels).logits
+            gaps["logits from class names"] = logits - from_captions
         results[name] = {kind: float(np.abs(gap).max()) for kind, gap in gaps.items()}
         print(f"{name}, largest differences: {results[name]}", flush=True)
     return results
@@ -107,11 +123,13 @@ def _folders(names: tuple[str, ...], smoke: bool) -> dict[str, str]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parts = {"agreement": agreement, "speed": speed}
+    parts: dict[str, Any] = {"agreement": agreement, "speed": speed}
     parser = workers.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--torch-python", default=sys.executable)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="to check for agreement")
     options = parser.parse_args(argv)
+    parts["agreement"] = functools.partial(agreement, names=tuple(options.models))
     runtime.configure()
     with tempfile.TemporaryDirectory() as folder:
         results = {

@@ -30,8 +30,11 @@ class Source:
             self.has_head = config["architectures"][0].endswith("ForImageClassification")
             kind = "AutoModelForImageClassification" if self.has_head else "AutoModel"
             self.model = getattr(transformers, kind).from_pretrained(folder).eval()
+            self.towers = self.model
+            if config["architectures"] == ["SiglipModel"]:
+                self.model = self.towers.vision_model
             self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        self.mode = {"compile": False, "autocast": False}
+        self.folder, self.mode = folder, {"compile": False, "autocast": False}
 
     def from_files(self, paths: list[str]) -> list:
         images = [Image.open(path).convert("RGB") for path in paths]
@@ -41,13 +44,17 @@ class Source:
 
     def from_pixels(self, path: str) -> list:
         """For uint8 images that have the model's size already."""
-        pixels = np.load(path)
-        if self.is_timm:
-            inputs = self.transform.transforms[-1](torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
-        else:
-            options = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
-            inputs = self.processor(list(map(Image.fromarray, pixels)), **options).pixel_values
-        return self._run(inputs).tolist()
+        return self._run(self._inputs(path)).tolist()
+
+    @torch.inference_mode()
+    def from_captions(self, path: str, captions: list[str]) -> list:
+        """SigLIP's logits for each pair of an image, as for `from_pixels`, and a caption."""
+        import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder)
+        length = self.towers.config.text_config.max_position_embeddings
+        texts = tokenizer(captions, padding="max_length", max_length=length, return_tensors="pt")
+        return self.towers(texts.input_ids, self._inputs(path)).logits_per_image.tolist()
 
     def speed(self, paths: list[str], batch: int, mode: dict[str, bool]) -> float:
         """Images per second, from files to outputs."""
@@ -56,13 +63,23 @@ class Source:
             self.from_files(paths[first : first + batch])
         return len(paths) / (time.perf_counter() - start)
 
+    def _inputs(self, path: str) -> torch.Tensor:
+        pixels = np.load(path)
+        if self.is_timm:
+            return self.transform.transforms[-1](torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
+        options = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
+        return self.processor(list(map(Image.fromarray, pixels)), **options).pixel_values
+
     @torch.inference_mode()
     def _run(self, inputs: torch.Tensor) -> Any:
         with torch.autocast("cpu", torch.bfloat16, enabled=self.mode["autocast"]):
             output = (torch.compile(self.model) if self.mode["compile"] else self.model)(inputs)
         if self.is_timm:
             return output
-        return output.logits if self.has_head else output.last_hidden_state[:, 0]
+        if self.has_head:
+            return output.logits
+        is_vit = self.model.config.model_type == "vit"  # whose pooler is a layer of its own
+        return output.last_hidden_state[:, 0] if is_vit else output.pooler_output
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Your own photos, on a pretrained model. Give them with --config.dataset=FOLDER.
 
 (default)  the model stays frozen and only a linear head is fitted: minutes on a laptop
+:best      the same on SigLIP, which tells similar things apart better, at three times the compute
+:small     the same on a small ConvNeXt: the quick choice
 :full      every layer trains, the earlier ones more slowly.
            With --config.finetune.layers=2, only the last two blocks do.
 """
@@ -14,6 +16,16 @@ def probe(config: ConfigDict) -> None:
     config.finetune.probe = True
 
 
+def best(config: ConfigDict) -> None:
+    probe(config)
+    config.pretrained = "hf:google/siglip-base-patch16-224"
+
+
+def small(config: ConfigDict) -> None:
+    probe(config)
+    config.pretrained = "hf:timm/convnext_atto.d2_in1k"
+
+
 def full(config: ConfigDict) -> None:
     config.finetune.layer_decay = 0.75
     config.augment.update(resized_crop=0.5, flip="random")
@@ -22,7 +34,7 @@ def full(config: ConfigDict) -> None:
     config.update(progress_every=2, eval_every=100, checkpoint_every=50)
 
 
-PRESETS = {"default": probe, "full": full}
+PRESETS = {"default": probe, "best": best, "small": small, "full": full}
 
 
 def get_config(preset: str = "default") -> ConfigDict:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -31,19 +32,25 @@ class Model:
     run: Run | None  # that it comes from
 
     @classmethod
-    def open(cls, source: Any, module: Any = None, image_size: int | None = None) -> "Model":
-        """`module` is the user's own, if the model was trained from one."""
+    def open(
+        cls,
+        source: Any,
+        module: Any = None,
+        image_size: int | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> "Model":
+        """`vit_jax.load` explains the arguments."""
         if not isinstance(source, str | os.PathLike):
             raise UserError(
                 "The first argument must name a trained model, such as a workdir, not a "
                 f"{type(source).__name__}. Give your own module after it, as model=."
             )
         name, run = os.fspath(source), Run.of_model(source)
-        if run.exists() and not image_size:
+        if run.exists() and not image_size and classes is None:
             (card, variables), calibration = run.weights(module), run.calibration()
         else:
             size = parse_value(Side | None, image_size, "image_size")
-            imported = open_model(name, module)
+            imported = open_model(name, module, classes)
             (card, variables), calibration = imported.fitted(size), imported.calibration
             if card.image_size != imported.card.image_size:  # the features differ there
                 calibration = Calibration(calibration.thresholds)

@@ -18,10 +18,17 @@ def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
+def swiglu(x: Array) -> Array:
+    """Half of the features gate the other half (Shazeer, 2020)."""
+    half = x.shape[-1] // 2
+    return nn.silu(x[..., :half]) * x[..., half:]
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,
     "gelu": gelu,
     "gelu_tanh": functools.partial(nn.gelu, approximate=True),
+    "swiglu": swiglu,
 }
 
 

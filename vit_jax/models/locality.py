@@ -1,6 +1,7 @@
 """Optional ways to tell a Transformer's blocks that their tokens are a grid of patches.
 
-A class token comes before the patches. It has no place in the grid, so none of them changes it.
+A class token and any registers come before the patches. They have no place in the grid, so none of
+these changes them.
 """
 
 import dataclasses
@@ -25,6 +26,7 @@ class Locality:
     rotary: bool = False
     relative_bias: bool = False
     mlp_conv: bool = False
+    axial_base: float | None = None  # turns on `rotate_by_axis`
 
 
 def rotate(x: Float[Array, "batch length heads size"], grid: Grid, first: int) -> Array:
@@ -37,16 +39,32 @@ def rotate(x: Float[Array, "batch length heads size"], grid: Grid, first: int) -
     Args:
       first: how many tokens come before the patches.
     """
-    length, heads, size = x.shape[1:]
+    heads, size = x.shape[2:]
     pairs = size // 4
     rates = np.geomspace(0.15, 1.5, pairs)  # in radians per patch
     directions = np.pi * (5**0.5 - 1) / 2 * np.arange(heads * pairs).reshape(heads, pairs)
     rows, columns = np.mgrid[: grid[0], : grid[1]].reshape(2, -1, 1, 1)
     angles = rates * (columns * np.cos(directions) + rows * np.sin(directions))
+    return _turned(x, angles, first)
+
+
+def rotate_by_axis(
+    x: Float[Array, "batch length heads size"], grid: Grid, first: int, base: float
+) -> Array:
+    """DINOv3's rotary positions. Half of the pairs turn with the row and half with the column,
+    which both run from -1 to 1, in waves whose lengths rise from 1 toward `base`."""
+    rates = 2 * np.pi * base ** -np.linspace(0, 1, x.shape[-1] // 4, endpoint=False)
+    places = (2 * np.mgrid[: grid[0], : grid[1]].reshape(2, -1).T + 1) / grid - 1
+    return _turned(x, (places[:, :, None] * rates).reshape(len(places), 1, -1), first)
+
+
+def _turned(x: Array, angles: Float[np.ndarray, "patches #heads pairs"], first: int) -> Array:
+    length, size, pairs = x.shape[1], x.shape[3], angles.shape[-1]
     angles = np.pad(angles, ((first, 0), (0, 0), (0, 0)))[None, :length]
     cos, sin = (jnp.asarray(wave(angles), x.dtype) for wave in (np.cos, np.sin))
-    kept, a, b = x[..., : size - 2 * pairs], x[..., -2 * pairs : -pairs], x[..., size - pairs :]
-    return jnp.concatenate([kept, a * cos - b * sin, a * sin + b * cos], axis=-1)
+    kept = [x[..., : size - 2 * pairs]] if size > 2 * pairs else []
+    a, b = x[..., size - 2 * pairs : size - pairs], x[..., size - pairs :]
+    return jnp.concatenate([*kept, a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
 class RelativeBias(nn.Module):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from vit_jax.config.parsing import Count, FieldError, Fraction, Layers, Positive, Width
 from vit_jax.models.layers import ACTIVATIONS, Activation
-from vit_jax.models.locality import Locality, NeighbourMixing, RelativeBias, rotate
+from vit_jax.models.locality import Locality, NeighbourMixing, RelativeBias, rotate, rotate_by_axis
 
 Tokens = Float[Array, "batch _length _width"]
 Heads = Float[Array, "batch _length heads size"]
@@ -88,6 +88,8 @@ class Attention(nn.Module):
         first = key.shape[1] - math.prod(grid)
         if self.locality.rotary:
             query, key = rotate(query, grid, first), rotate(key, grid, first)
+        if base := self.locality.axial_base:
+            query, key = (rotate_by_axis(x, grid, first, base) for x in (query, key))
         if self.locality.relative_bias:
             bias = RelativeBias(grid, self.heads, name="relative")(first)[:, : query.shape[1]]
         return query, key, bias
@@ -100,7 +102,8 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: Tokens, *, train: bool) -> Tokens:
         config = self.config
-        x = Dense(config.mlp_dim or 4 * config.width, name="up")(x)
+        hidden = config.mlp_dim or 4 * config.width
+        x = Dense(2 * hidden if config.activation == "swiglu" else hidden, name="up")(x)
         if self.locality.mlp_conv:
             x = NeighbourMixing(self.locality.grid, name="mixing")(x)
         x = ACTIVATIONS[config.activation](x)

@@ -1,1 +1,1 @@
-"""Other libraries' weights, mapped onto our own modules. One file a foreign format."""
+"""Other libraries' weights, mapped onto our own modules."""

@@ -4,16 +4,20 @@ import dataclasses
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from vit_jax.models.card import ImageCard
-from vit_jax.models.family import Size
+from vit_jax.models.family import ImageFamily, Size
 from vit_jax.models.tracing import Tree
 from vit_jax.storage.calibration import Calibration
 from vit_jax.storage.formats import by_path
 from vit_jax.system.errors import UserError, listed
+
+Json = dict[str, Any]
+Architecture = tuple[ImageFamily, Size | None]  # with the image size that its weights are for
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,18 @@
 """Tells what kind of model a name or a path is, and reads it."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from vit_jax.models.card import for_images
-from vit_jax.pretrained import hub, npz_format, timm_format, transformers_format
-from vit_jax.pretrained.imported import Imported
-from vit_jax.pretrained.tensors import Transfer, read_npz, read_safetensors
+from vit_jax.pretrained import from_npz, from_timm, from_transformers, hub, zero_shot
+from vit_jax.pretrained.imported import Imported, Json
+from vit_jax.pretrained.tensors import Transfer, read_folder, read_npz, read_safetensors
 from vit_jax.storage import export
 from vit_jax.storage.run import Run
 from vit_jax.system import files
@@ -19,11 +21,18 @@ from vit_jax.system.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def open_model(model: str | os.PathLike[str], module: Any = None) -> Imported:
-    """`module` is the user's own, for a run or an export that was made from one."""
+def open_model(
+    model: str | os.PathLike[str], module: Any = None, classes: Sequence[str] | None = None
+) -> Imported:
+    """Args:
+    module: the user's own, for a run or an export that was made from one.
+    classes: names that a text tower makes a head of.
+    """
     name = os.fspath(model)
+    if classes is not None:
+        return _zero_shot(name, module, zero_shot.checked(classes))
     if name.startswith("hf:"):
-        return _foreign(name, hub.download(name.removeprefix("hf:")), module)
+        return _foreign(name, _download(name), module)
     path = files.resolve(name)
     if not path.exists():
         raise UserError(
@@ -51,24 +60,47 @@ def located(model: str) -> str:
     return os.fspath(files.resolve(model)) if is_path else model
 
 
+def _download(name: str, needs_text: bool = False) -> Path:
+    def check(config: Json) -> None:
+        with _as_laid_out(name):
+            _require_supported(config, name)
+            if needs_text:
+                zero_shot.require_text_tower(config, name)
+
+    return hub.download(name.removeprefix("hf:"), check)
+
+
+def _zero_shot(name: str, module: Any, classes: tuple[str, ...]) -> Imported:
+    is_remote = name.startswith("hf:")
+    folder = _download(name, needs_text=True) if is_remote else Path(files.resolve(name))
+    if not folder.exists():
+        return open_model(name)  # which says what a model is
+    path = files.resolve(folder / "config.json")
+    config = files.read_json(path) if folder.is_dir() and path.exists() else {}
+    zero_shot.require_text_tower(config, name)
+    if is_remote and hub.add(name.removeprefix("hf:"), folder, zero_shot.TOKENIZER_SETTINGS):
+        hub.add(name.removeprefix("hf:"), folder, zero_shot.tokenizer_file(folder).name)
+    with _as_laid_out(name):
+        return zero_shot.with_head(_foreign(name, folder, module), config, folder, classes)
+
+
+@contextlib.contextmanager
+def _as_laid_out(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{name} is not laid out as its format requires: {error!r}.") from None
+
+
 def _foreign(name: str, path: Path, module: Any) -> Imported:
     if module is not None:
         raise UserError(f"{name} brings its own architecture. Leave out model=.")
-    try:
+    with _as_laid_out(name):
         if path.is_dir():
             imported, weights = _from_folder(name, path)
         else:
             weights = Transfer(read_npz(path), name)
-            imported = npz_format.convert(weights)
-    except (
-        KeyError,
-        TypeError,
-        ValueError,
-        IndexError,
-        AttributeError,
-        ZeroDivisionError,
-    ) as error:
-        raise UserError(f"{name} is not laid out as its format requires: {error!r}.") from None
+            imported = from_npz.convert(weights)
     card = imported.card
     size = sum(leaf.size for leaf in jax.tree.leaves(imported.variables["params"]))
     head = f"{len(card.class_names):,} classes" if card.class_names else "no head"
@@ -79,23 +111,22 @@ def _foreign(name: str, path: Path, module: Any) -> Imported:
     return imported
 
 
-def _from_folder(name: str, folder: Path) -> tuple[Imported, Transfer]:
-    if not (folder / "model.safetensors").exists():
-        raise UserError(
-            f"{name} has no model.safetensors. Pickled weights (.bin, .pth) can run code, so they "
-            "are never opened: save the model as one safetensors file."
-        )
-    config = files.read_json(files.resolve(folder / "config.json"))
-    weights = Transfer(read_safetensors(folder / "model.safetensors"), name)
-    if "architecture" in config:
-        return timm_format.convert(config, weights), weights
-    if "model_type" not in config:
+def _require_supported(config: Json, name: str) -> None:
+    if "architecture" not in config and "model_type" not in config:
         raise UserError(f"The config.json of {name} is from neither transformers nor timm.")
-    transformers_format.require_supported(config, name)
+    (from_timm if "architecture" in config else from_transformers).require_supported(config, name)
+
+
+def _from_folder(name: str, folder: Path) -> tuple[Imported, Transfer]:
+    config = files.read_json(files.resolve(folder / "config.json"))
+    _require_supported(config, name)
+    weights = Transfer(read_folder(folder, name), name)
+    if "architecture" in config:
+        return from_timm.convert(config, weights), weights
     if not (folder / "preprocessor_config.json").exists():
         raise UserError(
             f"{name} has no preprocessor_config.json, which says how to resize and normalise "
             "images. Save the model's image processor into the same folder."
         )
     processor = files.read_json(files.resolve(folder / "preprocessor_config.json"))
-    return transformers_format.convert(config, processor, weights), weights
+    return from_transformers.convert(config, processor, weights), weights

@@ -3,16 +3,18 @@
 import math
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flax import traverse_util
 
+from vit_jax.system import files
 from vit_jax.system.errors import UserError, listed
 
 MAX_BYTES = 32 * 2**30  # of one model, unpacked
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 Tensors = dict[str, np.ndarray]
 
 
@@ -26,6 +28,25 @@ def read_safetensors(path: Path) -> Tensors:
         return safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error}). Fetch or export it again.") from None
+
+
+def read_folder(folder: Path, origin: str) -> Tensors:
+    """The weights of a model from Hugging Face, in one file or in several."""
+    paths = [folder / name for name in weight_files(folder)]
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise UserError(
+            f"{origin} has no {missing[0]}. Pickled weights (.bin, .pth) can run code, so they "
+            "are never opened: save the model as safetensors."
+        )
+    _require_size(folder, sum(path.stat().st_size for path in paths))
+    return {name: x for path in paths for name, x in read_safetensors(path).items()}
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    names = files.read_json(files.resolve(folder / INDEX))["weight_map"].values()
+    return sorted({Path(name).name for name in names})
 
 
 def read_npz(path: Path) -> Tensors:
@@ -86,19 +107,63 @@ class Transfer:
         prefix = "" if target.startswith("head/") else "backbone/"
         self._flat[f"{collection}/{prefix}{target}"] = np.ascontiguousarray(value)
 
+    def remove_prefix(self, prefix: str) -> None:
+        self.left = {name.removeprefix(prefix): x for name, x in self.left.items()}
+
+    def join(self, first: str, second: str, into: str | None = None) -> None:
+        """Wherever both linear layers occur, makes one of them, by default under `second`."""
+        for name in [name for name in self.left if f".{first}." in name]:
+            parts = self.take(name), self.take(name.replace(first, second))
+            self.left[name.replace(first, into or second)] = np.concatenate(parts)
+
     def linear(self, source: str, target: str, bias: bool = True) -> None:
-        """From PyTorch's [out, in]. A layer without a bias gets zeros."""
-        kernel = self.take(f"{source}.weight").T
-        self.put(f"{target}/kernel", kernel)
-        zeros = np.zeros(kernel.shape[-1], np.float32)
+        """From PyTorch's [out, in], or a 1x1 convolution. A layer without a bias gets zeros."""
+        weight = self.take(f"{source}.weight")
+        self.put(f"{target}/kernel", weight.reshape(weight.shape[:2]).T)
+        zeros = np.zeros(len(weight), np.float32)
         self.put(f"{target}/bias", self.take(f"{source}.bias") if bias else zeros)
 
-    def conv(self, source: str, target: str) -> None:
+    def split(self, prefix: str, target: str, names: Sequence[str]) -> None:
+        """One linear layer, whose tensors are `prefix` + `weight` and `bias`, into several."""
+        weight, has_bias = self.take(f"{prefix}weight"), f"{prefix}bias" in self
+        bias = self.take(f"{prefix}bias") if has_bias else np.zeros(len(weight), np.float32)
+        for leaf, whole in {"kernel": weight, "bias": bias}.items():
+            for name, part in zip(names, np.split(whole, len(names)), strict=True):
+                self.put(f"{target}/{name}/{leaf}", part.T)
+
+    def conv(self, source: str, target: str, bias: bool = False) -> None:
         self.put(f"{target}/kernel", self.take(f"{source}.weight").transpose(2, 3, 1, 0))
+        if bias:
+            self.put(f"{target}/bias", self.take(f"{source}.bias"))
 
     def norm(self, source: str, target: str) -> None:
-        self.put(f"{target}/scale", self.take(f"{source}.weight"))
-        self.put(f"{target}/bias", self.take(f"{source}.bias"))
+        self.put(f"{target}/scale", self.take(f"{source}.weight").ravel())
+        self.put(f"{target}/bias", self.take(f"{source}.bias").ravel())
+
+    def blocks(
+        self,
+        source: str,
+        count: int,
+        names: Mapping[str, str],
+        unbiased: Collection[str] = (),
+        target: str = "encoder/block",
+    ) -> None:
+        """Numbered blocks. `names` gives theirs for each of our layers, whose name tells its kind.
+
+        Args:
+          unbiased: the linear layers that have no bias there, by the last word of our names.
+        """
+        for index in range(count):
+            for name, layer in names.items():
+                theirs, ours = f"{source}.{index}.{layer}", f"{target}{index}/{name}"
+                if name.endswith("scale"):
+                    self.put(ours, self.take(theirs))
+                elif name.endswith("norm"):
+                    self.norm(theirs, ours)
+                elif name == "depthwise":
+                    self.conv(theirs, ours, bias=True)
+                else:
+                    self.linear(theirs, ours, name.split("/")[-1] not in unbiased)
 
     def batch_norm(self, source: str, target: str) -> None:
         self.norm(source, target)

@@ -11,6 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from vit_jax.config.schema import Config
+from vit_jax.data import imagenet
 from vit_jax.data.decoding import decode
 from vit_jax.data.own.photos import PhotoSource
 from vit_jax.data.preprocessing import (
@@ -59,7 +60,11 @@ def pretrained(
 ) -> Start:
     imported = open_model(config.pretrained or "")
     outputs = dataset.class_names, task
-    is_new = outputs != (imported.card.class_names, imported.card.task) or task == "regression"
+    named = imagenet.as_named_by(dataset.class_names, imported.card.class_names)
+    is_new = (named, task) != (
+        imported.card.class_names,
+        imported.card.task,
+    ) or task == "regression"
     size: int | Size | None = config.image_size
     if not size and config.resize == "auto" and imported.card.preprocessing.shortest_side:
         size = stored.image_size if stored else _size_of_long_photos(imported.card, train)
@@ -70,7 +75,9 @@ def pretrained(
     preprocessing = dataclasses.replace(card.preprocessing, intensity_range=levels)
     preprocessing = _with_resize(preprocessing, config, dataset, train, stored)
     _require_sensible_sizes(config, preprocessing)
-    card = dataclasses.replace(card, model=model, preprocessing=preprocessing)
+    card = dataclasses.replace(
+        card, model=model, class_names=dataset.class_names, preprocessing=preprocessing
+    )
     if stored and stored.model != model and stored.model in model.poolings().values():
         card = dataclasses.replace(card, model=stored.model)  # as its probe chose
         variables = with_zero_head(card, variables)

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from vit_jax.data import imagenet
 from vit_jax.data.source import Dataset, Source, labels_of
 from vit_jax.system.errors import UserError, listed
 
@@ -23,11 +24,11 @@ class Matching:
         cls, dataset: Dataset, source: Source, names: tuple[str, ...], lenient: bool = False
     ) -> "Matching":
         """If `lenient`, a name that the model lacks counts as one that it never predicts."""
-        if dataset.class_names == names:
+        if (given := imagenet.as_named_by(dataset.class_names, names)) == names:
             return cls(names, np.arange(len(names)), {})
         labels, known = labels_of(source), set(names)
         present = np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0))
-        unknown = [name for n in present if (name := dataset.class_names[n]) not in known]
+        unknown = [name for n in present if (name := given[n]) not in known]
         if unknown and not lenient:
             raise UserError(
                 "The data has classes that the model lacks. Rename or remove them:"
@@ -36,7 +37,7 @@ class Matching:
         names = (*names, *unknown)
         first = {name: number for number, name in reversed(list(enumerate(names)))}
         repeats = {n: first[name] for n, name in enumerate(names) if first[name] != n}
-        return cls(names, np.array([first.get(name, -1) for name in dataset.class_names]), repeats)
+        return cls(names, np.array([first.get(name, -1) for name in given]), repeats)
 
     def apply(self, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         extra = len(self.names) - logits.shape[1]

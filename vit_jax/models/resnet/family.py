@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from vit_jax.config.parsing import Count, FieldError, Layers, Positive, Width
 from vit_jax.models import stems
-from vit_jax.models.family import HeatMap, ImageFamily, Layout, Size, Weights, block_outputs
+from vit_jax.models.convolutional import ConvolutionalFamily
+from vit_jax.models.family import Layout, Size, Weights, block_outputs
 from vit_jax.models.layers import Activation
 from vit_jax.models.resnet.model import PooledResNet, ResidualBlock, ResNet
 from vit_jax.models.tracing import Layer, Tree
@@ -22,7 +23,7 @@ _PUBLISHED: dict[int, tuple[int, ...]] = {**_BASIC, **_BOTTLENECK}
 
 
 @dataclasses.dataclass(frozen=True)
-class ResNetConfig(ImageFamily):
+class ResNetConfig(ConvolutionalFamily):
     kind: Literal["resnet"] = "resnet"
     depth: Count = 20
     widths: tuple[Width, ...] | None = None  # of the stages; None: the published ones
@@ -92,18 +93,14 @@ class ResNetConfig(ImageFamily):
     def inspect(
         self, network: nn.Module, variables: Tree, images: Array, layout: Layout
     ) -> dict[str, Any]:
-        """Grad-CAM is that of Selvaraju et al. (2017), up to a factor. Only pooling and the head
-        follow the last map, so a channel's mean gradient is proportional to its weight there."""
+        """Grad-CAM needs no backward pass here. Only pooling and the head follow the last map, so a
+        channel's mean gradient is proportional to its weight there."""
         logits, outputs = block_outputs(network, variables, images, layout)
         found = {"logits": logits[0], "feature_map": self._maps(outputs)[-1][0]}
         if logits.size:
             column = variables["params"]["head"]["kernel"][:, logits[0].argmax()]
             found["grad_cam"] = nn.relu(found["feature_map"] @ column)
         return found
-
-    def heat_maps(self, inspected: dict[str, np.ndarray]) -> list[HeatMap]:
-        has_head = "grad_cam" in inspected
-        return [HeatMap("gradcam", "Grad-CAM", inspected["grad_cam"])] if has_head else []
 
     def _maps(self, outputs: list[Array]) -> list[Array]:
         """A stage of the pooled design ends in the sum of its first and its last unit."""

@@ -1,22 +1,21 @@
 """The ViT's fields and published sizes, and what the rest of the package needs to know of it."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import flax.linen as nn
 import numpy as np
-from jaxtyping import Array
 
 from vit_jax.config.parsing import Count, FieldError, NonNegative, Width
 from vit_jax.models import positions, stems
-from vit_jax.models.family import HeatMap, ImageFamily, Layout, Size, Weights, block_outputs
+from vit_jax.models.family import Layout, Size, Weights
 from vit_jax.models.tracing import Layer, Tree
-from vit_jax.models.transformer import Block, TransformerConfig
-from vit_jax.models.vit import analysis, initialization
+from vit_jax.models.transformer import TransformerConfig
+from vit_jax.models.vit import initialization
 from vit_jax.models.vit.model import ViT
+from vit_jax.models.vit.patches import PatchFamily
 from vit_jax.system.errors import UserError
 
 _SIZES = {  # width, depth, heads
@@ -27,11 +26,9 @@ _SIZES = {  # width, depth, heads
     "H": (1280, 32, 16),
 }
 
-log = logging.getLogger(__name__)
-
 
 @dataclasses.dataclass(frozen=True)
-class ViTConfig(TransformerConfig, ImageFamily):
+class ViTConfig(TransformerConfig, PatchFamily):
     kind: Literal["vit"] = "vit"
     patch_size: Count = 4
     sequence_length: Count | None = None  # the number of patches; overrides patch_size
@@ -48,7 +45,6 @@ class ViTConfig(TransformerConfig, ImageFamily):
     mlp_conv: bool = False
 
     title = "ViT"
-    block_types = (Block,)
 
     def check(self) -> None:
         super().check()
@@ -70,11 +66,10 @@ class ViTConfig(TransformerConfig, ImageFamily):
         }
 
     @property
-    def has_class_token(self) -> bool:
-        return self.pool != "average"
+    def reads_only_the_class_token(self) -> bool:
+        return self.pool == "token" and not self.mlp_conv
 
     def patch_for(self, height: int, width: int) -> int:
-        """The side of a patch, for images of this size."""
         if self.sequence_length is None:
             patch, field = self.patch_size, "patch_size"
         else:
@@ -95,38 +90,23 @@ class ViTConfig(TransformerConfig, ImageFamily):
             )
         return patch
 
-    def grid_for(self, height: int, width: int) -> tuple[int, int]:
-        patch = self.patch_for(height, width)
-        return height // patch, width // patch
+    def position_table(self, backbone: Tree, size: Size) -> np.ndarray | None:
+        if self.positions == "sincos":
+            return positions.sincos(self.grid_for(*size), self.width)
+        return super().position_table(backbone, size)
 
     def backbone(self, image_size: Size | None) -> nn.Module:
         return ViT(self, image_size)
 
     def layout(self, layers: Sequence[Layer]) -> Layout:
-        layout = dataclasses.replace(super().layout(layers), fixed=(stems.WHITENING,))
-        if self.pool != "token" or self.mlp_conv:
-            return layout
-        last = layout.blocks[-1]  # its keys and values still come from every token
-        names = ("attention", "attention_post_norm", "mlp_norm", "mlp", "mlp_post_norm")
-        paths = (*((*last, name) for name in names), (*last[:-1], "norm"))
-        return dataclasses.replace(layout, first_token_only=paths)
-
-    def size_unit(self, image_size: Size) -> int:
-        return self.patch_for(*image_size)
+        return dataclasses.replace(super().layout(layers), fixed=(stems.WHITENING,))
 
     def initial_weights(self, images: np.ndarray, seed: int) -> Weights:
         return initialization.initial_weights(self, images, seed)
 
     def resized(self, params: Tree, old: Size, new: Size) -> tuple[Self, Tree]:
-        patch = self.patch_for(*old)
-        if new[0] % patch or new[1] % patch:
-            raise UserError(f"config.image_size must be a multiple of the patch size, {patch}.")
-        config = dataclasses.replace(self, patch_size=patch, sequence_length=None)
-        grids, backbone = (config.grid_for(*old), config.grid_for(*new)), params["backbone"]
-        if "positions" in backbone and old != new:
-            backbone = {**backbone, "positions": positions.resize(backbone["positions"], *grids)}
-            log.info("Resized the positions from %dx%d to %dx%d patches.", *grids[0], *grids[1])
-        return config, {**params, "backbone": backbone}
+        config = dataclasses.replace(self, patch_size=self.patch_for(*old), sequence_length=None)
+        return config, super().resized(params, old, new)[1]
 
     def poolings(self) -> dict[str, Self]:
         if not self.has_class_token or self.pre_logits:
@@ -135,26 +115,3 @@ class ViTConfig(TransformerConfig, ImageFamily):
             "class token": dataclasses.replace(self, pool="token"),
             "class token and mean patch": dataclasses.replace(self, pool="both"),
         }
-
-    def feature_maps(
-        self, network: nn.Module, variables: Tree, images: Array, layout: Layout
-    ) -> list[Array]:
-        rows, columns = self.grid_for(*images.shape[1:3])
-        outputs = block_outputs(network, variables, images, layout)[1]
-        return [z[:, -rows * columns :].reshape(len(z), rows, columns, -1) for z in outputs]
-
-    def inspect(
-        self, network: nn.Module, variables: Tree, images: Array, layout: Layout
-    ) -> dict[str, Any]:
-        return analysis.inspect(self, network, variables, images, layout)
-
-    def heat_maps(self, inspected: dict[str, np.ndarray]) -> list[HeatMap]:
-        who = "the class token" if self.has_class_token else "all patches, on average"
-        heads = analysis.as_read(self, inspected["attention"], inspected["rollout"].shape)
-        return [
-            HeatMap("heads", f"Attention of {who}", heads),
-            HeatMap("rollout", "attention rollout", inspected["rollout"]),
-        ]
-
-    def measures(self, params: Tree, images: np.ndarray, inspected: Any) -> dict[str, Any]:
-        return analysis.measures(self, params["backbone"], images, inspected)

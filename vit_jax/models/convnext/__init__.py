@@ -1,0 +1,1 @@
+"""ConvNeXt. Start reading at model.py."""

@@ -1,0 +1,1 @@
+"""DINOv2 with registers, and DINOv3. Start reading at model.py."""

@@ -1,0 +1,1 @@
+"""MobileNetV4. Start reading at model.py."""
