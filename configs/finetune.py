@@ -2,7 +2,7 @@
 
 (default)  the model stays frozen and only a linear head is fitted: minutes on a laptop
 :best      the same on SigLIP, which tells similar things apart better, at three times the compute
-:small     the same on a small ConvNeXt: the quick choice
+:small     the same on MobileNetV4, at a thirtieth of the compute: the quick choice
 :full      every layer trains, the earlier ones more slowly.
            With --config.finetune.layers=2, only the last two blocks do.
 """
@@ -23,7 +23,7 @@ def best(config: ConfigDict) -> None:
 
 def small(config: ConfigDict) -> None:
     probe(config)
-    config.pretrained = "hf:timm/convnext_atto.d2_in1k"
+    config.pretrained = "hf:timm/mobilenetv4_conv_small.e2400_r224_in1k"
 
 
 def full(config: ConfigDict) -> None:

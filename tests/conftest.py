@@ -34,7 +34,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 import vit_jax  # noqa: E402
-from tests.helpers import tiny_config, write_script  # noqa: E402
+from tests.helpers import tiny_config, write_photo, write_script  # noqa: E402
 from vit_jax.main import main  # noqa: E402
 
 
@@ -48,6 +48,17 @@ def finished_run(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("finished")
     vit_jax.train(tiny_config(), workdir)
     return workdir
+
+
+@pytest.fixture(scope="session")
+def colours(tmp_path_factory):
+    """Photos in three classes that any model can tell apart. Do not change them."""
+    root = tmp_path_factory.mktemp("colours")
+    classes = {"ant": (200, 60, 60), "bee": (60, 200, 60), "cow": (60, 60, 200)}
+    for number, (name, colour) in enumerate(classes.items()):
+        for n in range(12):
+            write_photo(root / name / f"{n}.png", 99 * number + n, colour)
+    return root
 
 
 @pytest.fixture

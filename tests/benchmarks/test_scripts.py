@@ -54,6 +54,11 @@ def test_pretrained(smoke):
     assert set(result["speed"]["ratios"]) == {"training", "prediction"}
 
 
+def test_backbones(smoke):
+    (model,) = smoke("backbones")
+    assert model["bytes"] == 4 * model["parameters"] and model["grocery_accuracy"] is None
+
+
 @pytest.mark.torch
 def test_gpu(smoke):
     results = smoke("gpu", needs=["torch"])

@@ -78,13 +78,26 @@ def test_convolutions_and_their_gradients(shape, size, stride, padding):
     "layer",
     [
         nn.Conv(6, (3, 3), 2, feature_group_count=6),
+        nn.Conv(6, (5, 2), (3, 1), [(0, 3), (2, 1)], feature_group_count=6),
+        nn.Conv(6, (3, 3), kernel_dilation=2, feature_group_count=6),
+        nn.Conv(4, (1, 1)),
         nn.Conv(12, (3, 3), feature_group_count=6),
         nn.Conv(4, (2, 2), 2, feature_group_count=2),
         nn.Conv(4, (3, 2), (2, 1), kernel_dilation=(2, 3)),
         nn.Conv(4, (1, 5), (1, 3), "CIRCULAR"),
         nn.Conv(4, (3,), 2, "CAUSAL"),
     ],
-    ids=["depthwise", "multiplied", "grouped", "dilated", "circular", "sequence"],
+    ids=[
+        "depthwise",
+        "uneven",
+        "spread",
+        "pointwise",
+        "multiplied",
+        "grouped",
+        "dilated",
+        "circular",
+        "sequence",
+    ],
 )
 def test_other_convolutions_that_a_user_may_write(layer):
     x = np.random.default_rng(0).standard_normal((2, 8, 9, 6), np.float32)
@@ -139,8 +152,11 @@ def test_losses_statistics_gradients_and_predictions(name):
     *second_half, last = plain(params, frozen, middle, second)
 
     task = task_for(card, Config(remat=True))
-    runner, remat = task.runner, "cheap" if name == "lean resnet" else "all"
-    runner.execution = dataclasses.replace(runner.execution, micro_batch=1, remat=remat)
+    runner, lean = (
+        task.runner,
+        {"remat": False, "stored_maps": 10**9} if name == "lean resnet" else {},
+    )
+    runner.execution = dataclasses.replace(runner.execution, micro_batch=1, **lean)
     assert runner.execution.per_device and card.layout.blocks
     gradients = jax.jit(make_gradients(task.loss, runner.execution, runner.mesh, 2))
     grads, metrics, new_state = gradients(params, frozen, state, batch)

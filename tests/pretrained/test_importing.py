@@ -130,6 +130,31 @@ def test_either_of_two_classes_with_one_name_counts(winner, accuracy, tmp_path):
     assert vit_jax.evaluate(folder, tmp_path / "photos")["accuracy"] == accuracy
 
 
+def test_timms_imagenet_classes_have_names_and_answer_to_their_numbers(tmp_path):
+    head = {"head.weight": np.zeros((1000, 12), "f"), "head.bias": np.eye(1000, dtype="f")[954]}
+    folder = _edited("timm-vit", tmp_path, {"label_names": None}, lambda old: head)
+    model = vit_jax.load(folder)
+    assert (model.class_names[0], model.class_names[954]) == ("tench, Tinca tinca", "banana")
+    for seed, name in enumerate(["954", "n07753592", "banana", "0"]):
+        write_photo(tmp_path / "photos" / name / "a.png", seed)
+    assert vit_jax.evaluate(model, tmp_path / "photos")["accuracy"] == 3 / 4
+
+
+def test_weights_in_several_files(tmp_path):
+    folder = shutil.copytree(STORED / "vit", tmp_path / "vit")
+    tensors = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    homes = {name: f"model-0000{1 + n % 2}-of-00002.safetensors" for n, name in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for home in set(homes.values()):
+        part = {name: x for name, x in tensors.items() if homes[name] == home}
+        safetensors.numpy.save_file(part, folder / home)
+    assert_close(_outputs(vit_jax.load(folder)).logits, np.array(OUTPUTS["vit"]["pixels"]))
+    (folder / home).unlink()
+    with pytest.raises(vit_jax.UserError, match=f"has no {home}"):
+        vit_jax.load(folder)
+
+
 def test_an_imported_resnet_records_its_true_depth(tmp_path):
     vit_jax.export(STORED / "timm-resnet", tmp_path / "export")
     model = json.loads((tmp_path / "export" / "model.json").read_text())["model"]
@@ -170,6 +195,14 @@ def test_another_resolution():
             "is a vit_base_patch16_clip",
         ),
         ("timm-vit", {"global_pool": "avg", "model_args": {}}, {}, "global_pool=avg"),
+        (
+            "timm-mobilenet",
+            {"architecture": "mobilenetv4_hybrid_medium"},
+            {},
+            "is a mobilenetv4_hy",
+        ),
+        ("dinov3-plus-headless", {"hidden_act": "gelu"}, {}, "gates with gelu"),
+        ("convnext", {"hidden_act": "relu"}, {}, "uses relu"),
         ("timm-resnet", {"model_args": {"act_layer": "silu"}}, {}, "sets act_layer"),
     ],
 )
@@ -217,9 +250,22 @@ def test_a_model_in_the_hubs_cache_loads_offline(tmp_path, monkeypatch):
 
 def test_a_timm_model_asks_the_hub_only_for_files_that_it_has(monkeypatch):
     """A mirror's answer for a missing file can look like a broken network."""
-    folder = next(
-        p.parent for p in STORED.glob("*/config.json") if "pretrained_cfg" in p.read_text()
-    )
+    asked = _stand_in_for_the_hub(monkeypatch, STORED / "timm-vit")
+    assert vit_jax.load("hf:tests/timm").class_names
+    assert asked == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "message"), [("swin", None, "is a swin"), ("vit", ["a", "b"], "no text")]
+)
+def test_a_refusal_comes_before_the_weights_download(kind, classes, message, tmp_path, monkeypatch):
+    asked = _stand_in_for_the_hub(monkeypatch, _edited("vit", tmp_path, {"model_type": kind}))
+    with pytest.raises(vit_jax.UserError, match=message):
+        vit_jax.load("hf:tests/other", classes=classes)
+    assert asked == ["config.json"]
+
+
+def _stand_in_for_the_hub(monkeypatch, folder):
     asked = []
 
     def stand_in(repository, file, **options):
@@ -227,5 +273,4 @@ def test_a_timm_model_asks_the_hub_only_for_files_that_it_has(monkeypatch):
         return folder / file
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", stand_in)
-    assert vit_jax.load("hf:tests/timm").class_names
-    assert asked == ["config.json", "model.safetensors"]
+    return asked

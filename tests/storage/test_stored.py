@@ -66,11 +66,19 @@ def test_stored_exports_still_open(version):
 
 
 @pytest.mark.parametrize("name", ["run-v3-regression", "export-v3"])
-def test_stored_models_still_decide_alike(name):
-    model, expected = vit_jax.load(STORED / name), _expected(name)
+def test_stored_models_still_decide_alike(name, file=None):
+    model, expected = vit_jax.load(STORED / (file or name)), _expected(name)
     assert_close(model.predict(IMAGE[:14]), expected["outputs"])
     (answer,) = model.decide(IMAGE[:14])
     assert all(answer.get(key) == expected[key].tolist() for key in ("unknown", "labels"))
+
+
+@pytest.mark.parametrize(
+    ("file", "origin"),
+    [("regression-v1.onnx", "run-v3-regression"), ("any-size-v2.onnx", "export-v3")],
+)
+def test_stored_onnx_files_still_decide_alike(file, origin):
+    test_stored_models_still_decide_alike(origin, file)
 
 
 def test_stored_splits_and_numbers_still_open(tmp_path):

@@ -1,7 +1,7 @@
 """A trained model with its preprocessing and class names: what `vit_jax.load` gives."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -120,19 +120,22 @@ def load(
     *,
     model: Any = None,
     image_size: int | None = None,
+    classes: Sequence[str] | None = None,
 ) -> Classifier:
     """Loads a model with its class names and preprocessing. It needs no dataset or config.
 
     Args:
-      source: a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or a `.npz`.
+      source: a workdir, a safetensors or ONNX export, `hf:OWNER/NAME`, a Hugging Face or timm
+        folder, or a `.npz`.
       model: your own Flax module, if the run trained one. No code is stored with a run.
       image_size: another resolution than the model's own.
+      classes: names for SigLIP to choose between, with no training.
 
     Example:
       >>> vit_jax.load(workdir).class_names[:2]
       ['T-shirt/top', 'Trouser']
     """
-    return Classifier(Model.open(*source_and_module(source, model), image_size))
+    return Classifier(Model.open(*source_and_module(source, model), image_size, classes))
 
 
 def as_model(source: Any, model: Any) -> Model:

@@ -14,11 +14,11 @@ from vit_jax.api.data import open_given, with_task_of
 from vit_jax.api.models import Model
 from vit_jax.api.own_code import GIVEN_DATA
 from vit_jax.config.parsing import Probability, parse_value
-from vit_jax.config.schema import READING_FIELDS
+from vit_jax.config.schema import READING_FIELDS, Config
 from vit_jax.data import catalog
 from vit_jax.data.arrays import open_arrays
 from vit_jax.data.own.photos import PhotoSource
-from vit_jax.data.source import Dataset, Source, with_rows
+from vit_jax.data.source import Dataset, Source, Splits, with_rows
 from vit_jax.models.card import ImageCard
 from vit_jax.report import spreadsheets
 from vit_jax.storage.run import Run
@@ -99,11 +99,9 @@ def _is_table_of_predictions(headings: list[str]) -> bool:
 def _open_data(
     model: Model, dataset: Any, split: str | None, reading: Mapping[str, Any]
 ) -> tuple[Dataset, Source]:
-    config = model.task.config
     name = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
-    is_own = dataset is None or (name and catalog.located(name) == config.dataset)
-    if model.run and is_own and not reading:
-        data, source = _own_data(model, model.run, split)
+    if model.run and _is_own(model, dataset) and not reading:
+        data, source = _own_split(model, model.run, split)
     elif dataset is None or name == "":
         what = "--config flags are for other data" if model.run else f"{model.name} is not a run"
         raise UserError(f"{what}, so there is no test set. Name one with --dataset.")
@@ -115,7 +113,24 @@ def _open_data(
     return data, source
 
 
-def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Source]:
+def open_splits(model: Model, dataset: Any) -> tuple[Dataset, Splits]:
+    """Of the run's data, or of other data as training would divide it."""
+    if model.run and _is_own(model, dataset):
+        return _own_data(model, model.run)
+    data = _other_data(
+        model, os.fspath(dataset) if isinstance(dataset, os.PathLike) else dataset, {}
+    )
+    train = "train" if "train" in data.split_names else data.split_names[0]
+    return data, catalog.divide(data, Config(train_split=train))
+
+
+def _is_own(model: Model, dataset: Any) -> bool:
+    if isinstance(dataset, str | os.PathLike):
+        return catalog.located(os.fspath(dataset)) == model.task.config.dataset
+    return dataset is None
+
+
+def _own_data(model: Model, run: Run) -> tuple[Dataset, Splits]:
     """The run's own splits, held-out ones included."""
     config = with_task_of(model.task.runner.card, model.task.config)
     if config.dataset == GIVEN_DATA:
@@ -126,8 +141,12 @@ def _own_data(model: Model, run: Run, split: str | None) -> tuple[Dataset, Sourc
     try:
         data = model.task.open_dataset(config.dataset, config, run.is_of_version_1())
     except UserError as error:
-        raise UserError(f"{error}\nOr name other data to evaluate on, with --dataset.") from None
-    splits = catalog.divide(data, config, run.pins())
+        raise UserError(f"{error}\nOr name other data, with --dataset.") from None
+    return data, catalog.divide(data, config, run.pins())
+
+
+def _own_split(model: Model, run: Run, split: str | None) -> tuple[Dataset, Source]:
+    data, splits = _own_data(model, run)
     name = "val" if split == "validation" else split or "test"
     if name not in vars(splits):
         return data, data.split(name)

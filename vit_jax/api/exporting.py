@@ -4,13 +4,15 @@ import importlib
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import humanfriendly
 import jax
 import numpy as np
 
+from vit_jax.api import quantizing
 from vit_jax.api.classifier import as_model
+from vit_jax.config.parsing import parse_value
 from vit_jax.exporting import Servable
 from vit_jax.inference.images import ImageRunner
 from vit_jax.system import files, runtime
@@ -30,6 +32,9 @@ def export(
     format: str | None = None,
     force: bool = False,
     model: Any = None,
+    any_size: bool = False,
+    quantize: str | None = None,
+    dataset: Any = None,
 ) -> None:
     """Writes a model for use elsewhere, after checking that it computes the same.
 
@@ -39,6 +44,9 @@ def export(
       format: `safetensors`, `onnx` or `stablehlo`. By default it follows from the suffix of `out`.
       force: whether to replace an earlier export. Other files are never replaced.
       model: your own Flax module, if the run trained one.
+      any_size: puts the resizing into an ONNX file, so that it takes colour images of any size.
+      quantize: `int8` or `float16`, for a smaller ONNX file. A table says what that changes.
+      dataset: as in `evaluate`, to calibrate and score `quantize` on. By default, the run's.
 
     Example:
       >>> vit_jax.export(workdir, "exported")
@@ -46,15 +54,18 @@ def export(
       (3, 10)
     """
     runtime.log_to_stderr()
-    if format and format not in _SUFFIXES:
-        raise UserError(f"There is no format {format!r}. {suggestion(format, _SUFFIXES)}")
-    by_suffix = {suffix: name for name, suffix in _SUFFIXES.items()}
-    format = format or by_suffix.get(Path(out or "").suffix, "safetensors")
+    format = _format(format, out, is_onnx_only=any_size or quantize is not None)
+    parse_value(Literal["int8", "float16"] | None, quantize, "quantize")
+    if dataset is not None and not quantize:
+        raise UserError(
+            "An export needs a dataset only to quantize. Add --quantize, or leave it out."
+        )
     writer = importlib.import_module(f"vit_jax.exporting.{format}")
     target = Path(out or f"model{_SUFFIXES[format]}").expanduser().resolve()
     _require_free(writer.existing(target), format, force)
     opened = as_model(source, model)
     task = opened.image_task
+    task.runner.card.network  # noqa: B018 (an ONNX file has none, and says so)
     servable = Servable(
         task.runner.card,
         jax.device_get(opened.variables),
@@ -64,6 +75,7 @@ def export(
     )
     if format != "safetensors" and not servable.card.class_names:
         raise UserError(f"{opened.name} has no head. Fine-tune it, or use --format=safetensors.")
+    quantizer = quantizing.Quantizer.of(opened, quantize, dataset) if quantize else None
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with files.staging_folder(target.parent) as staging:
@@ -74,13 +86,29 @@ def export(
                 f"The {format} export differs from the model by {error:.1e} of its largest output, "
                 "so it was not kept. Try another --format."
             )
+        if quantizer:
+            quantizer.apply(staging / target.name, servable)
+        if any_size:
+            writer.add_resizing(staging / target.name, servable)
         written = [path for path in staging.rglob("*") if path.is_file()]
         size = humanfriendly.format_size(sum(path.stat().st_size for path in written))
         for path in written:
             final = target.parent / path.relative_to(staging)
             final.parent.mkdir(exist_ok=True)
             path.replace(final)
-    log.info(f"Wrote {target} ({size}). It matches the model within {error:.0e}.")
+    subject = "Before quantizing, it matched" if quantizer else "It matches"
+    log.info(f"Wrote {target} ({size}). {subject} the model within {error:.0e}.")
+
+
+def _format(format: str | None, out: str | os.PathLike[str] | None, is_onnx_only: bool) -> str:
+    if format and format not in _SUFFIXES:
+        raise UserError(f"There is no format {format!r}. {suggestion(format, _SUFFIXES)}")
+    by_suffix = {suffix: name for name, suffix in _SUFFIXES.items() if suffix}
+    usual = "onnx" if is_onnx_only and not out else "safetensors"
+    format = format or by_suffix.get(Path(out or "").suffix.lower(), usual)
+    if is_onnx_only and format != "onnx":
+        raise UserError("--any-size and --quantize are for ONNX. Give --out=model.onnx.")
+    return format
 
 
 def _difference(writer: Any, path: Path, servable: Servable) -> float:

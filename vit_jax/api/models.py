@@ -3,10 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 
+from vit_jax.api.own_code import GIVEN_DATA
 from vit_jax.config.models import named_model
 from vit_jax.config.parsing import Count, Side, parse, parse_value
 from vit_jax.config.schema import Config
@@ -46,6 +48,10 @@ class Model:
                 f"{type(source).__name__}. Give your own module after it, as model=."
             )
         name, run = os.fspath(source), Run.of_model(source)
+        if name.lower().endswith(".onnx") and Path(name).expanduser().is_file() and classes is None:
+            if image_size:
+                raise UserError(f"{name} was exported for one image size. Leave out image_size.")
+            return cls.of_onnx(Path(name).expanduser())
         if run.exists() and not image_size and classes is None:
             (card, variables), calibration = run.weights(module), run.calibration()
         else:
@@ -60,6 +66,20 @@ class Model:
         task = task_type(runner, config)
         task.calibration = calibration
         return cls(name, task, runner.place(variables), run if run.exists() else None)
+
+    @classmethod
+    def of_onnx(cls, path: Path) -> "Model":
+        from vit_jax.exporting.onnx.reading import OnnxRunner
+
+        runner = OnnxRunner(path)
+        task = task_named(runner.card.task)(runner, Config())
+        task.calibration = runner.calibration
+        return cls(str(path), task, {}, None)
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether its run names a dataset."""
+        return self.run is not None and self.task.config.dataset != GIVEN_DATA
 
     @property
     def image_task(self) -> ImageTask:

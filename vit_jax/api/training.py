@@ -13,6 +13,7 @@ import flax.linen as nn
 import optax
 from ml_collections import ConfigDict
 
+from vit_jax.api import distilling
 from vit_jax.api.data import open_given, with_task_of
 from vit_jax.api.own_code import GIVEN_DATA, Own
 from vit_jax.api.probing import Probing
@@ -31,10 +32,12 @@ from vit_jax.run.lifecycle import Job, complete
 from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel, runtime
 from vit_jax.system.errors import UserError
+from vit_jax.tasks.distillation import Distillation, TaughtFeed, Teacher
 from vit_jax.tasks.images import ImageTask
 from vit_jax.tasks.task import Setup, task_named
 from vit_jax.training.descent import GradientDescent, Trainer, with_optimizer
 from vit_jax.training.probe import LinearProbe
+from vit_jax.training.step import Objective
 
 _NOTHING_OWN = Own()
 
@@ -102,7 +105,7 @@ def run_training(
         with hosts.together():
             workdir = os.fspath(workdir or _default_workdir(config, own))
             run = Run(workdir)
-            config = run.own_settings(located(config))
+            config = run.own_settings(distilling.with_teachers_data(located(config)))
             run.require_config(config)  # before any download
         with hosts.together():
             job = make_job(config, run, own, earlier)
@@ -118,8 +121,11 @@ def make_job(
     if config.finetune.probe and hosts.are_several():
         raise UserError("config.finetune.probe runs on one host. Start a single process.")
     mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
-    setup, dtype = set_up(config, mesh, run, own.data, earlier), _precision(config, mesh, run)
-    probing = None
+    teacher = distilling.open_teacher(config.teacher) if config.teacher else None
+    earlier = earlier or distilling.teachers_splits(config)
+    setup = set_up(config, mesh, run, own.data, earlier, teacher)
+    lesson = distilling.Lesson.of(teacher, config, setup.splits) if teacher else None
+    probing, dtype = None, _precision(config, mesh, run)
     if config.finetune.probe or _starts_from_probe(config, setup, run):
         if run:
             run.require_free()
@@ -128,7 +134,7 @@ def make_job(
     if probing and config.finetune.probe:
         job = _probe_job(config, setup, probing)
     else:
-        job = _descent_job(config, setup, mesh, dtype, run, own, probing)
+        job = _descent_job(config, setup, mesh, dtype, run, own, probing, lesson)
     return dataclasses.replace(job, listeners=own.callbacks, pins=Pins.of(setup.splits, earlier))
 
 
@@ -148,6 +154,7 @@ def _descent_job(
     run: Run | None,
     own: Own,
     probing: Probing | None,
+    lesson: distilling.Lesson | None,
 ) -> Job:
     card, splits, feed = setup.card, setup.splits, setup.feed
     task_type = task_named(card.task)
@@ -156,15 +163,22 @@ def _descent_job(
     if probing:  # a batch's own statistics would give other features than the head was fitted to
         runner.execution = dataclasses.replace(runner.execution, fixed_statistics=True)
     task = task_type(runner, config, splits.train, own.loss)
+    objective: Objective = task
+    if lesson and isinstance(task, ImageTask):
+        objective = Distillation(task)
+        feed = TaughtFeed(objective, lesson.teacher, lesson.photos, mesh)
     if not (run and run.is_of_version_1()):  # whose budgets left the optimizer out
         feed = with_optimizer(feed, config, card, own.optimizer)
-    trainer = Trainer(config, runner, task, feed.total_steps, own.optimizer)
+    trainer = Trainer(config, runner, objective, feed.total_steps, own.optimizer)
     descent = GradientDescent(trainer, feed, setup.initialize)
     extra = []
     if isinstance(task, ImageTask) and _calibrates(config, setup, run, own):
         extra.append(callbacks.Calibrate(task, splits.val))
     monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val, extra)
     job = Job(config, task, splits, descent, monitors, code=code)
+    if lesson and isinstance(task, ImageTask):
+        comparison = functools.partial(lesson.comparison, task)
+        job = dataclasses.replace(job, other_inputs=lesson.fingerprints(), more_results=comparison)
     return dataclasses.replace(job, probe_score=probing.score) if probing else job
 
 
@@ -183,11 +197,20 @@ def _calibrates(config: Config, setup: Setup, run: Run | None, own: Own) -> bool
 
 
 def set_up(
-    config: Config, mesh: Any, run: Run | None = None, data: Any = None, earlier: Pins | None = None
+    config: Config,
+    mesh: Any,
+    run: Run | None = None,
+    data: Any = None,
+    earlier: Pins | None = None,
+    teacher: Teacher | None = None,
 ) -> Setup:
     """Opens and divides the data, and describes the model for it."""
     stored = _stored(run)
-    dataset = _dataset(with_task_of(stored, config), run, data)
+    dataset = _dataset(
+        with_task_of(teacher.task.runner.card if teacher else stored, config), run, data
+    )
+    if teacher:
+        teacher.outputs_for(dataset.class_names)
     splits = catalog.divide(dataset, config, (run and run.pins()) or earlier)
     task = config.model.task if dataset.task == "classification" else dataset.task
     return task_named(task).set_up(config, dataset, splits, mesh, stored)
@@ -209,10 +232,9 @@ def _dataset(config: Config, run: Run | None, data: Any) -> Dataset:
 
 def located(config: Config) -> Config:
     """With absolute paths, so that the stored config means the same from any folder."""
-    pretrained = config.pretrained and sources.located(config.pretrained)
-    return dataclasses.replace(
-        config, dataset=catalog.located(config.dataset), pretrained=pretrained
-    )
+    named = {name: getattr(config, name) for name in ("pretrained", "teacher", "unlabelled")}
+    paths: Any = {name: value and sources.located(value) for name, value in named.items()}
+    return dataclasses.replace(config, dataset=catalog.located(config.dataset), **paths)
 
 
 def _precision(config: Config, mesh: Any, run: Run | None) -> str:

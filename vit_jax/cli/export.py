@@ -1,9 +1,13 @@
 """`vit-jax export`."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from vit_jax.api.classifier import load
 from vit_jax.api.exporting import export
 from vit_jax.system import runtime
 
 
-def command(model: str, out: str | None, format: str | None, force: bool) -> None:
+def command(model: str, classes: Sequence[str] | None, **options: Any) -> None:
     runtime.configure()
-    export(model, out, format=format, force=force)
+    export(model if classes is None else load(model, classes=classes), **options)

@@ -50,6 +50,7 @@ def training(add: Add) -> None:
 def using(add: Add) -> None:
     evaluate = _reading(add("evaluate", "score a model on labelled images or on sentences"))
     evaluate.add_argument("model", help=_MODEL)
+    _with_classes(evaluate)
     evaluate.add_argument("--dataset", help="a name, a folder or a table (default: the run's)")
     evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
     evaluate.add_argument("--csv", metavar="FILE", help="write each image's prediction there")
@@ -61,6 +62,7 @@ def using(add: Add) -> None:
     predict = add("predict", "give each image file its class, labels or values")
     predict.add_argument("model", help=_MODEL)
     predict.add_argument("images", nargs="+", help="files, or folders to search recursively")
+    _with_classes(predict)
     predict.add_argument("--top", type=_count, default=3, help="classes to show (default: 3)")
     review = predict.add_mutually_exclusive_group()
     review.add_argument("--threshold", type=_share, help="mark less certain answers for review")
@@ -69,6 +71,19 @@ def using(add: Add) -> None:
     for style in ("csv", "json"):
         options = {"dest": "style", "action": "store_const", "const": style, "default": "table"}
         styles.add_argument(f"--{style}", help="print one line per image", **options)  # type: ignore[arg-type]
+
+    embed = add("embed", "write each image's features, with its path")
+    embed.add_argument("model", help=_MODEL)
+    embed.add_argument("images", nargs="+", help="files, or folders to search recursively")
+    embed.add_argument(
+        "--out",
+        default="features.npz",
+        help="a .npz, .csv or .parquet file (default: features.npz)",
+    )
+    embed.add_argument("--force", action="store_true", help="replace earlier features")
+
+    models = add("models", "list the tested pretrained models, with size, speed and accuracy")
+    models.add_argument("--json", dest="as_json", action="store_true", help="print one list")
 
     translate = add("translate", "translate text, line for line")
     translate.add_argument("model", help="the workdir of a translation run")
@@ -86,6 +101,11 @@ def using(add: Add) -> None:
     )
     export.add_argument("--out", help="the file, or for safetensors the folder")
     export.add_argument("--force", action="store_true", help="replace an earlier export")
+    _with_classes(export)
+    onnx = export.add_argument_group("ONNX")
+    onnx.add_argument("--any-size", action="store_true", help="resize images inside the file")
+    onnx.add_argument("--quantize", choices=("int8", "float16"), help="make the file smaller")
+    onnx.add_argument("--dataset", help="photos to quantize with (default: the run's)")
 
 
 def looking(add: Add) -> None:
@@ -114,6 +134,18 @@ def _reading(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "--config.split_column, --config.group_column and --config.leaf_classes."
     )
     return parser
+
+
+def _with_classes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--classes", type=_names, metavar="A,B", help="for SigLIP: names to choose between"
+    )
+
+
+def _names(text: str) -> list[str]:
+    """Semicolons or line breaks may take the place of commas, so that a name can hold one."""
+    separator = next((mark for mark in "\n;" if mark in text.strip().rstrip(";")), ",")
+    return [name for part in text.split(separator) if (name := part.strip(" ,;\t\r\n"))]
 
 
 def _count(text: str) -> int:

@@ -12,7 +12,8 @@ import jax
 from humanfriendly import format_size
 from jax.sharding import Mesh
 
-from vit_jax.api.training import set_up
+from vit_jax.api.distilling import with_teachers_data
+from vit_jax.api.training import located, set_up
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import Config
 from vit_jax.data.preprocessing import Preprocessing
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def command(config: str, overrides: Mapping[str, str], memory: int | None, as_json: bool) -> None:
-    frozen = freeze(load_config(config), overrides)
+    frozen = with_teachers_data(located(freeze(load_config(config), overrides)))
     if frozen.finetune.probe:
         raise UserError("A probe takes no training steps to plan. Try configs/finetune.py:full.")
     runtime.configure()

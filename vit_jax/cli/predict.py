@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from vit_jax.api.models import Model
-from vit_jax.data.decoding import Unreadable
+from vit_jax.cli.reading import ImageFiles
 from vit_jax.data.own.listing import expand
-from vit_jax.data.preprocessing import decoders
-from vit_jax.inference.runner import BATCH
 from vit_jax.report import spreadsheets
 from vit_jax.system import runtime, terminal
 from vit_jax.system.errors import UserError
@@ -33,21 +31,20 @@ def command(
     style: str,
     threshold: float | None,
     precision: float | None,
+    classes: Sequence[str] | None,
 ) -> int:
     """Returns 1 if some file could not be read, after predicting all the others."""
-    paths, failures = expand(images), list[str]()
+    given = ImageFiles(expand(images))
     runtime.configure()
-    opened = Model.open(model)
+    opened = Model.open(model, classes=classes)
     opened.image_task.require_head()
     if precision is not None:
         threshold = _threshold(opened.image_task, precision)
     if threshold is not None:
         opened.image_task.require_certainty()
-    rows = _rows(opened, paths, top, threshold, failures)
+    rows = _rows(opened, given, top, threshold)
     {"table": _print_table, "csv": _print_csv, "json": _print_json}[style](rows)
-    if failures:
-        log.warning(f"{len(failures):,} of {len(paths):,} files could not be read.")
-    return 1 if failures else 0
+    return given.status()
 
 
 def _threshold(task: ImageTask, precision: float) -> float:
@@ -65,28 +62,11 @@ def _threshold(task: ImageTask, precision: float) -> float:
     return threshold
 
 
-def _rows(
-    model: Model, paths: list[str], top: int, threshold: float | None, failures: list[str]
-) -> Iterator[Row]:
+def _rows(model: Model, given: ImageFiles, top: int, threshold: float | None) -> Iterator[Row]:
     task = model.image_task
-
-    def fit(path: str) -> np.ndarray | None:
-        try:
-            return task.runner.card.preprocessing.fit(path)
-        except Unreadable as error:
-            log.warning(error)
-            failures.append(path)
-            return None
-
-    for first in range(0, len(paths), 4 * BATCH):
-        group = paths[first : first + 4 * BATCH]
-        fitted = zip(group, decoders().map(fit, group), strict=True)
-        readable = [(path, pixels) for path, pixels in fitted if pixels is not None]
-        if not readable:
-            continue
-        images = np.stack([pixels for _, pixels in readable])
-        lines = task.decide(model.variables, images, top, threshold)
-        yield from ({"path": path, **line} for (path, _), line in zip(readable, lines, strict=True))
+    for paths, pixels in given.fitted(task.runner.card.preprocessing):
+        lines = task.decide(model.variables, pixels, top, threshold)
+        yield from ({"path": path, **line} for path, line in zip(paths, lines, strict=True))
 
 
 def _print_json(rows: Iterable[Row]) -> None:

@@ -61,6 +61,12 @@ class FinetuneConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class DistillConfig:
+    temperature: Positive = 2.0  # both models' logits are divided by it
+    label_weight: Probability = 0.25  # the labels' share of the loss; the teacher has the rest
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     dataset: str = "cifar10"
     task: Literal["auto", "classification", "multilabel", "regression"] = "auto"
@@ -81,6 +87,9 @@ class Config:
     model: ModelConfig = dataclasses.field(default_factory=lambda: named_model("vit"))
     pretrained: str | None = None  # a model to start from; it brings its own architecture
     finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
+    teacher: str | None = None  # a model whose answers this one learns
+    unlabelled: str | None = None  # a folder of more photos for the teacher to answer
+    distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
     augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
 
@@ -120,6 +129,12 @@ class Config:
             raise FieldError("pretrained", "must name a model, because finetune freezes layers.")
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
             raise FieldError("intensity_range", "must give black and then white, as in 0,4095.")
+        if self.teacher == "":
+            raise FieldError("teacher", "is not set. Give a trained model: --config.teacher=RUN.")
+        if self.unlabelled and not self.teacher:
+            raise FieldError("unlabelled", "needs a config.teacher: see configs/distill.py.")
+        if self.finetune.probe and self.teacher:
+            raise FieldError("teacher", "is not used by finetune.probe: see configs/distill.py.")
         if self.finetune.probe and self.ema:
             raise FieldError("ema", "must be 0 with finetune.probe.")
         if self.batch % self.accum_steps:
@@ -143,4 +158,5 @@ LATER_FIELDS: dict[str, object] = {
     **{"leaf_classes": False, "intensity_range": None, "model.bottleneck": None},
     **dict.fromkeys(("model.rotary", "model.relative_bias", "model.mlp_conv"), False),
     **{"task": "auto", "resize": "auto", "calibrate": None, "finetune.head": "probe"},
+    **{"teacher": None, "unlabelled": None, "distill.temperature": 2, "distill.label_weight": 0.25},
 }

@@ -85,6 +85,21 @@ class Subset:
 
 
 @dataclasses.dataclass(frozen=True)
+class Relabelled:
+    source: Source
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
+        return self.source.read(indices)[0], self.labels[indices]
+
+    def fingerprint(self) -> str:
+        return checksum(self.source.fingerprint().encode(), self.labels)
+
+
+@dataclasses.dataclass(frozen=True)
 class _OneHot:
     source: Source
     classes: int

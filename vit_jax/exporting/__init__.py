@@ -1,4 +1,4 @@
-"""The export formats, one file each, with the functions `existing`, `write` and `run`.
+"""The export formats, one module each, with the functions `existing`, `write` and `run`.
 
 ONNX and StableHLO run without this package. They take uint8 images and normalise them themselves.
 """
@@ -6,7 +6,7 @@ ONNX and StableHLO run without this package. They take uint8 images and normalis
 import base64
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree
 from vit_jax.storage.calibration import Calibration
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of the metadata; version 1 has no `value_scales`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Servable:
                 "references": base64.b64encode(references.tobytes()).decode(),
                 "least_similarity": np.asarray(self.calibration.least_similarity).item(),
             }
+        if self.card.value_scales:
+            optional["value_scales"] = dataclasses.asdict(self.card.value_scales)
         return {
             "format_version": FORMAT_VERSION,
             "labels": self.card.class_names,
@@ -59,3 +61,17 @@ class Servable:
             "task": self.card.task,
             **optional,
         }
+
+
+def calibration_from(metadata: Mapping[str, Any], width: int) -> Calibration:
+    """The part of it that `Servable.metadata` keeps. `width` is that of the features."""
+    thresholds = metadata.get("thresholds")
+    calibration = Calibration(None if thresholds is None else np.array(thresholds, np.float32))
+    if not (unknown := metadata.get("unknown")):
+        return calibration
+    references = np.frombuffer(base64.b64decode(unknown["references"]), np.int8)
+    return dataclasses.replace(
+        calibration,
+        references=references.reshape(-1, width),
+        least_similarity=np.array([unknown["least_similarity"]], np.float32),
+    )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from vit_jax.fast import products, winograd
+from vit_jax.fast import depthwise, products, winograd
 from vit_jax.fast.chunks import chunked
 from vit_jax.models.layers import FeatureMap
 
@@ -35,6 +35,11 @@ def convolve(
         geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
         return _by_patches(x[:, None], kernel[None], *geometry, groups, dtype)[:, 0]
 
+    if kernel.shape[2:] == (1, groups) and groups > 1 and dilation == (1, 1):
+        return depthwise.convolve(x, kernel, (strides[0], strides[1]), pads)
+    if (*kernel.shape[:2], *strides, groups) == (1,) * 5 and pads == ((0, 0), (0, 0)):
+        y = products.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0], dtype)
+        return y.reshape(*x.shape[:3], -1)
     is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
     if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
         return winograd.conv3x3(x, kernel, dtype)
@@ -79,8 +84,5 @@ def _times_kernel(taps: list[Array], kernel: Array, groups: int, dtype: Any) -> 
     if groups == 1:
         windows = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // features)
         return products.matmul(windows, kernel.reshape(-1, features), dtype)
-    if channels == 1 and features == groups:  # depthwise
-        weights = kernel.reshape(-1, 1, 1, 1, features)
-        return functools.reduce(jnp.add, (tap * weights[n] for n, tap in enumerate(taps)))
     windows = jnp.stack([tap.reshape(-1, groups, channels) for tap in taps], axis=2)
     return jnp.einsum("ngti,tigo->ngo", windows, kernel.reshape(len(taps), channels, groups, -1))

@@ -6,7 +6,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -24,7 +24,7 @@ from vit_jax.system import parallel, runtime
 # A part of a batch should keep a layer's output in cache, and give each product enough rows.
 _CACHED_FLOATS = 110_000
 _ROWS = 512
-_LARGE_MAPS = 400_000  # floats that one example's convolutions give; beyond it, memory is tight
+_LARGE_MAPS = 64 * 400_000  # floats from one device's convolutions; beyond them, memory is tight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Execution:
     layout: Layout = dataclasses.field(default_factory=Layout)
     dtype: Any = jnp.float32  # of training's products; weights and statistics stay float32
     evaluation_dtype: Any = jnp.float32
-    remat: Literal["none", "cheap", "all"] = "none"  # what a block recomputes in the backward pass
+    remat: bool = False  # whether each block is recomputed in the backward pass
+    stored_maps: int = 0  # floats for one example. With many, blocks recompute what is cheap.
     examples_apart: bool = True  # see `Family.treats_examples_apart`
     per_device: bool = False  # under shard_map, with the CPU's kernels
     micro_batch: int = 2**31  # the most examples that one device takes at a time
@@ -72,8 +73,8 @@ class Execution:
             interceptors.append(dropout.from_seeds(seeds))
         else:
             keys["params"] = jax.random.key(seeds[0])  # Flax's stand-in for any stream of keys
-        if self.remat != "none":
-            policy = cpu.KEEP_COSTLY if self.remat == "cheap" else None
+        if self.remat or self.stored_maps * len(seeds) > _LARGE_MAPS:
+            policy = None if self.remat else cpu.KEEP_COSTLY
             interceptors.append(layers.recomputed(self.layout.blocks, policy))
         mutable = [name for name in variables if name != "params"]
         with _intercepting(*interceptors):
@@ -96,7 +97,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
     execution = Execution(
         card.layout,
         jnp.dtype(dtype),
-        remat="all" if remat else "none",
+        remat=remat,
         examples_apart=card.treats_examples_apart,
     )
     if parallel.platform(mesh) != "cpu":
@@ -114,7 +115,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return dataclasses.replace(
         execution,
-        remat="cheap" if not remat and _has_large_maps(card) else execution.remat,
+        stored_maps=_stored_maps(card),
         per_device=True,
         micro_batch=_micro_batch(card),
         example_size=card.example()[0].size,
@@ -139,11 +140,11 @@ def _micro_batch(card: Card) -> int:
     return max(1, _CACHED_FLOATS // floats, _ROWS // rows)
 
 
-def _has_large_maps(card: Card) -> bool:
+def _stored_maps(card: Card) -> int:
     """BatchNorm takes a device's whole batch at once, so all of its feature maps are stored."""
     inner = [x for x in card.survey.layers if any(is_inside(x.path, b) for b in card.layout.blocks)]
     floats = sum(math.prod(layer.shape) for layer in inner if issubclass(layer.type, nn.Conv))
-    return "batch_stats" in card.shapes and floats > _LARGE_MAPS
+    return floats if "batch_stats" in card.shapes else 0
 
 
 @contextlib.contextmanager

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+import statistics
+import timeit
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.data.loader import ImageLoader
-from vit_jax.data.source import Source, labels_of
+from vit_jax.data.source import Source, checksum, labels_of
 from vit_jax.inference.runner import BATCH, Runner
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree, record
@@ -45,6 +47,17 @@ class ImageRunner(Runner):
             found = *forward(variables, part.inputs), part.targets
             logits, features, labels = (parallel.to_host(x)[is_real] for x in found)
             yield Output(logits, features), labels
+
+    def cost(self, variables: Tree) -> dict[str, float]:
+        """The weights' size, and the time that one device takes for one fitted image."""
+        pixels = np.zeros((self.mesh.size, *self.card.preprocessing.shape), np.uint8)
+        inputs = variables, parallel.place(pixels, parallel.by_example(self.mesh))
+        seconds = median_seconds(lambda: jax.block_until_ready(self.compiled(_forward)(*inputs)))
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(variables))
+        return {"bytes": size, "seconds_per_image": seconds}
+
+    def fingerprint(self, variables: Tree) -> str:
+        return checksum(*map(parallel.to_host, jax.tree.leaves(variables)))
 
 
 class FrozenBackbone(ImageRunner):
@@ -90,6 +103,11 @@ class FrozenBackbone(ImageRunner):
         runner = ImageRunner(dataclasses.replace(self.card, model=model, class_names=()), self.mesh)
         runner.execution = dataclasses.replace(self.execution, layout=runner.card.layout)
         return runner
+
+
+def median_seconds(call: Callable[[], Any], times: int = 9) -> float:
+    """The first call, which may compile, does not count."""
+    return statistics.median(timeit.repeat(call, number=1, repeat=times + 1)[1:])
 
 
 def with_zero_head(card: ImageCard, variables: Tree) -> Tree:

@@ -31,8 +31,8 @@ class ConvolutionalFamily(ImageFamily):
 
 
 def grad_cam(network: nn.Module, variables: Tree, images: Array, block: Path, maps: Array) -> Array:
-    """Selvaraju et al. (2017): the channels of `maps`, which is the block's output, each weighted by
-    the mean gradient of the largest logit."""
+    """Selvaraju et al. (2017): the channels of `maps`, which is the block's output, each weighted
+    by the mean gradient of the largest logit."""
 
     def largest_logit(maps: Array) -> Array:
         def substitute(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:

@@ -26,9 +26,7 @@ def checked(classes: Sequence[str]) -> tuple[str, ...]:
     if isinstance(classes, str) or not all(isinstance(name, str) for name in classes):
         raise UserError("classes must be a list of names, as in ['ants', 'bees'].")
     if not 2 <= len(classes) <= _MOST_CLASSES:
-        raise UserError(
-            f"Give from 2 to {_MOST_CLASSES:,} classes to choose between, as in --classes=ants,bees."
-        )
+        raise UserError(f"Give from 2 to {_MOST_CLASSES:,} classes, as in --classes=ants,bees.")
     seen: dict[str, str] = {}
     for name in classes:
         if not (words := _words(name)):
@@ -97,7 +95,7 @@ def tokenized(folder: Path, texts: Sequence[str], length: int) -> np.ndarray:
         subwords = [*tokenizer.encode(_words(text) if is_first else text), tokenizer.eos_id()]
         if len(subwords) > length:
             raise UserError(
-                f"The caption {text[:60]!r}... has over {length} subwords. Shorten the class's name."
+                f"The caption {text[:60]!r}... has over {length} subwords. Shorten the name."
             )
         row[: len(subwords)] = subwords
     return rows.astype(np.int32)

@@ -13,6 +13,7 @@ from vit_jax.data.own.pins import Pins
 from vit_jax.data.source import Splits
 from vit_jax.inference.analysis import analyse
 from vit_jax.models.card import ImageCard
+from vit_jax.models.tracing import Tree
 from vit_jax.run.callbacks import Callback, Diverged, Listener, Log, Save
 from vit_jax.run.profiling import profiled
 from vit_jax.run.progress import Progress
@@ -40,6 +41,8 @@ class Job:
     monitors: Callable[[Progress], list[Callback]] = lambda progress: []  # they add the rows
     listeners: Sequence[Listener] = ()
     code: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `Run.claimed`
+    other_inputs: Mapping[str, str] = dataclasses.field(default_factory=dict)  # their fingerprints
+    more_results: Callable[[Tree], dict[str, Any]] = lambda variables: {}
     pins: Pins | None = None
     probe_score: Callable[[], float | None] = lambda: None  # see `Progress`
 
@@ -52,7 +55,8 @@ def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[st
     """
     card, method = job.task.runner.card, job.method
     precision = job.task.runner.execution.precision
-    with run.claimed(job.config, card, job.splits.fingerprints(), job.code, precision):
+    data = {**job.splits.fingerprints(), **job.other_inputs}
+    with run.claimed(job.config, card, data, job.code, precision):
         if job.pins and hosts.is_lead() and not run.pins():
             run.write_pins(job.pins)
         saved = run.checkpoints.load_newest_whole(method.shapes._asdict())
@@ -131,6 +135,7 @@ def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[st
         "steps": job.method.total_steps,
         "train_examples": len(job.splits.train),
         **job.method.result(),
+        **job.more_results(state.weights),
         **{name: value for name, value in optional.items() if value is not None},
         "total_seconds": progress.elapsed(),
     }

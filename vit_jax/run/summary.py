@@ -12,7 +12,7 @@ from vit_jax.config.schema import Config
 from vit_jax.inference.runner import Runner
 from vit_jax.run.lifecycle import Job
 from vit_jax.storage.run import Run
-from vit_jax.system import parallel, runtime
+from vit_jax.system import parallel, runtime, terminal
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ def introduce(job: Job, run: Run) -> None:
         f"Data      {job.config.dataset}: {len(splits.train):,} training, {len(splits.val):,} "
         f"validation and {len(splits.test):,} test {job.task.unit}, {runner.card.outputs}\n"
         f"{model_line(job.config, runner)}\n"
-        f"Training  {job.method.describe()}{f', with your {own}' if own else ''}\n"
+        + f"Teacher   {job.config.teacher}\n"
+        * bool(job.config.teacher)
+        + f"Training  {job.method.describe()}{f', with your {own}' if own else ''}\n"
         f"Workdir   {run.folder}"
     )
 
@@ -48,10 +50,21 @@ def conclude(job: Job, result: Mapping[str, Any], workdir: str, is_from_python: 
         f"{job.task.unit}, after {humanfriendly.format_timespan(seconds)}."
     )
     _compare_with_probe(job, result)
+    if "teacher" in result:
+        log.info(_beside_teacher(job, result))
     if (Run(workdir).folder / "report.html").exists():
         log.info(f"Report: {workdir.rstrip('/')}/report.html")
     if not is_from_python:
         log.info(f"Next: {runtime.program()} evaluate {shlex.quote(workdir)}")
+
+
+def _beside_teacher(job: Job, result: Mapping[str, Any]) -> str:
+    metric = job.task.metric
+    rows = [
+        [name, metric.number(x[f"test_{metric.name}"]), *terminal.cost_cells(x)]
+        for name, x in {"teacher": result["teacher"], "student": result}.items()
+    ]
+    return terminal.table([["", f"test {metric.title}", "size", "time per photo"], *rows])
 
 
 def _compare_with_probe(job: Job, result: Mapping[str, Any]) -> None:

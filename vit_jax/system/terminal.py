@@ -5,10 +5,13 @@ import io
 import logging
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import humanfriendly
 from tqdm import tqdm
+
+_FORMULA = ("=", "+", "-", "@")  # how one can start
 
 
 def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
@@ -21,6 +24,11 @@ def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
         return cell + gap if column < left else gap + cell
 
     return "\n".join("  ".join(map(padded, row, range(len(row)))).rstrip() for row in cells)
+
+
+def cost_cells(cost: Mapping[str, float]) -> list[str]:
+    """A model's size, and its time per image."""
+    return [humanfriendly.format_size(cost["bytes"]), f"{1000 * cost['seconds_per_image']:,.1f} ms"]
 
 
 def progress_bar(title: str, total: int, unit: str, at_once: bool = False, **options: Any) -> tqdm:
@@ -76,7 +84,11 @@ def printable_lines(text: str) -> str:
 def spreadsheet_cell(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
     text = printable(text)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return f"'{text}" if text.startswith(_FORMULA) else text
+
+
+def from_spreadsheet_cell(text: str) -> str:
+    return text.removeprefix("'") if text[1:].startswith(_FORMULA) else text
 
 
 def _width(text: str) -> int:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from vit_jax.data.loader import Batch
 from vit_jax.data.source import labels_of
@@ -33,8 +33,7 @@ class Classification(ImageTask):
     def targets(self, labels: Array) -> Array:
         return jax.nn.one_hot(labels, len(self.names))
 
-    def prepare(self, key: PRNGKeyArray, batch: Batch) -> Batch:
-        batch = super().prepare(key, batch)
+    def adjusted(self, batch: Batch) -> Batch:
         if self.class_weights is not None:
             batch = batch._replace(weights=batch.weights * (batch.targets @ self.class_weights))
         smoothed = optax.smooth_labels(batch.targets, self.config.label_smoothing)

@@ -74,8 +74,11 @@ class ImageFeed(ImageSchedule):
         return ImageFeed(self.config, card, self._loader)
 
     def batches(self, start: int) -> Iterator[Batch]:
+        return self._batches_from(self._loader, start)
+
+    def _batches_from(self, loader: ImageLoader, start: int) -> Iterator[Batch]:
         order = Order(self.examples, self.config.batch, self.config.seed)
-        batches = self._loader.shuffled(order, start, self.config.augment.resized_crop)
+        batches = loader.shuffled(order, start, self.config.augment.resized_crop)
         for step, batch in zip(range(start, self.total_steps), batches, strict=False):
             yield batch._replace(resolution=self.resolution_at(step))
 

@@ -132,10 +132,18 @@ class ImageTask(Task):
     def loss(
         self, params: Tree, frozen: Tree, model_state: Tree, batch: Batch
     ) -> tuple[Array, Tree, Metrics]:
+        logits, model_state = self.training_logits(params, frozen, model_state, batch)
+        return self.label_loss(logits, batch), model_state, self.training_metrics(logits, batch)
+
+    def training_logits(
+        self, params: Tree, frozen: Tree, model_state: Tree, batch: Batch
+    ) -> tuple[Array, Tree]:
         variables = {"params": merge(params, frozen["params"]), **model_state}
         logits, model_state = self.runner.train(variables, batch.inputs, seeds=batch.seeds)
-        losses = (self.own_loss or self.example_loss)(logits.astype(jnp.float32), batch.targets)
-        return jnp.sum(losses * batch.weights), model_state, self.training_metrics(logits, batch)
+        return logits.astype(jnp.float32), model_state
+
+    def label_loss(self, logits: Array, batch: Batch) -> Array:
+        return jnp.sum((self.own_loss or self.example_loss)(logits, batch.targets) * batch.weights)
 
     def validate(self, variables: Tree, source: Source) -> Scores:
         return self.answer(variables, source).predictions.scores()
@@ -226,7 +234,17 @@ class ImageTask(Task):
             )
 
     def prepare(self, key: PRNGKeyArray, batch: Batch) -> Batch:
-        config, images = self.config.augment, batch.inputs
+        return self.adjusted(
+            self.augmented(key, batch._replace(targets=self.targets(batch.targets)))
+        )
+
+    def adjusted(self, batch: Batch) -> Batch:
+        """Changes the weights and the targets, once the examples have been mixed."""
+        return batch
+
+    def augmented(self, key: PRNGKeyArray, batch: Batch) -> Batch:
+        """The batch's targets are rows of floats, which mixing blends."""
+        config, images, targets = self.config.augment, batch.inputs, batch.targets
         keys = jax.random.split(key, 6)
         if config.flip == "random":
             images = augment.flip(images, jax.random.bernoulli(keys[0], shape=images.shape[:1]))
@@ -238,7 +256,6 @@ class ImageTask(Task):
             images = randaugment(keys[2], images, config.randaugment, config.magnitude)
 
         images = self.runner.card.preprocessing.normalize(images)
-        targets = self.targets(batch.targets)
         if config.cutout:
             images = augment.cutout(keys[3], images, config.cutout)
         if config.erase:

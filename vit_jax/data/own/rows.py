@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vit_jax.data.own import names
 from vit_jax.data.own.listing import Refusal
 from vit_jax.data.own.locating import Locator
-from vit_jax.system import files
+from vit_jax.system import files, terminal
 
 MAX_BYTES = 2**30
 LIST_MARK = "\x1f"  # stands between the items of a cell that held a list
@@ -91,7 +91,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
+        cells = [terminal.from_spreadsheet_cell(cell.strip()) for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
         if cells:

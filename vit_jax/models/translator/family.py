@@ -33,7 +33,7 @@ class TranslatorConfig(TransformerConfig, Family):
     block_types = (Block,)
     unused_fields = (
         *("augment", "class_weights", "finetune", "image_size", "pretrained", "intensity_range"),
-        *("calibrate", "resize", "task", *READING_FIELDS),
+        *("calibrate", "resize", "task", "teacher", "unlabelled", "distill", *READING_FIELDS),
     )
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ from vit_jax.models.card import ImageCard
 from vit_jax.pretrained.from_timm import convolutional, transformers
 from vit_jax.pretrained.imported import Architecture, Imported, Json, by_channel, task_for
 from vit_jax.pretrained.tensors import Transfer
-from vit_jax.system.errors import UserError
+from vit_jax.system.errors import UserError, listed
 
 
 class _Reader(NamedTuple):
@@ -82,7 +82,8 @@ def _reader(config: Json, origin: str) -> _Reader:
     reader = next((x for x in _READERS.values() if re.fullmatch(x.names, name)), None)
     if reader is None:
         raise UserError(
-            f"{origin} is a {name}, which is not supported. From timm, these are: {'; '.join(_READERS)}."
+            f"{origin} is a {name}, which is not supported. From timm, these are:"
+            + listed(list(_READERS))
         )
     unknown = sorted(arguments.keys() - _KNOWN_ARGUMENTS)
     if (pool := (config | arguments).get("global_pool")) not in (None, *reader.pools):
