@@ -1,7 +1,10 @@
 """Runs the real command line, timed from outside."""
 
+import collections
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,13 +17,29 @@ from benchmarks.workers import ROOT
 
 
 def whole_run(config: str, flags: Sequence[str]) -> dict[str, Any]:
-    """result.json, with the `wall_seconds` from starting Python to the test score."""
+    """result.json, with the `wall_seconds` from starting Python to the test score, and the
+    `stepping_seconds`, which leave compilation out by taking each resolution's median speed."""
     with tempfile.TemporaryDirectory() as workdir:
         start = time.perf_counter()
         words = command(config, [*flags, "--config.report=false"], workdir)
         subprocess.run(words, cwd=ROOT, check=True)
         seconds = time.perf_counter() - start
-        return {**json.loads(Path(workdir, "result.json").read_text()), "wall_seconds": seconds}
+        result = json.loads(Path(workdir, "result.json").read_text())
+        return {**result, "wall_seconds": seconds, "stepping_seconds": _stepping_seconds(workdir)}
+
+
+def _stepping_seconds(workdir: str) -> float:
+    batch = json.loads(Path(workdir, "config.json").read_text())["batch"]
+    rows = map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())
+    by_cost = collections.defaultdict(list)
+    for before, row in itertools.pairwise([{"step": 0, "train_flops": 0}, *rows]):
+        steps = row["step"] - before["step"]
+        cost = (row["train_flops"] - before["train_flops"]) // steps
+        by_cost[cost] += [batch / row["examples_per_second"]] * steps
+    # A row in which the resolution changes has a cost of its own, and holds a compilation.
+    usual = {cost: statistics.median(x) for cost, x in by_cost.items() if len(set(x)) > 1}
+    usual = usual or {cost: x[0] for cost, x in by_cost.items()}
+    return sum(len(x) * usual[min(usual, key=lambda c: abs(c - n))] for n, x in by_cost.items())
 
 
 def seconds_to_first_step(config: str, flags: Sequence[str], cache: str) -> float:

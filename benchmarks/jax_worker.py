@@ -27,7 +27,7 @@ from vit_jax.models.tracing import count_flops
 from vit_jax.run.lifecycle import fit
 from vit_jax.run.progress import Progress
 from vit_jax.storage.run import Run
-from vit_jax.system import parallel, runtime
+from vit_jax.system import hardware, parallel, runtime
 
 
 def noise(count: int, side: int) -> dict[str, Any]:
@@ -50,16 +50,20 @@ class Contender:
 
     def describe(self) -> dict[str, Any]:
         pixels = self.feed.examples * np.prod(self.runner.card.preprocessing.shape)
-        card = self.runner.card
+        card, precision = self.runner.card, self.runner.execution.precision
         needed = functools.partial(Execution(card.layout).apply, card.network)
         return {
             "jax": jax.__version__,
-            "precision": self.runner.execution.precision,
+            "precision": precision,
             "devices": parallel.describe(self.runner.mesh),
             "flops_per_image": self.feed.flops(1) // self.config.batch,
             "needed_flops": 3 * count_flops(needed, card.shapes, *card.example()),  # no unread rows
             "dataset_megabytes": pixels / 1e6,
+            "peak_flops": hardware.peak_rate(tuple(self.runner.mesh.devices), precision),
         }
+
+    def lowered(self) -> str:
+        return self.job.method.trainer.trace(self.feed.largest_batch()).lower().as_text()
 
     def speed(self, steps: int) -> float:
         """Images per second through the whole loop: loader, step and logging."""

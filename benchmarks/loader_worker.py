@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from benchmarks import workers
@@ -21,24 +22,17 @@ def ours(folder: str) -> Iterator[Any]:
     return loader.shuffled(Order(len(source), BATCH, 0), 0, SMALLEST)
 
 
-def grain(folder: str) -> Iterator[Any]:
-    """Our decoding in grain's worker processes, instead of in threads."""
-    import grain
-    import numpy as np
+def webdataset(folder: str) -> Iterator[Any]:
+    import torch
+    import webdataset as wds
+    from torchvision import transforms
 
-    from vit_jax.data.preprocessing import RandomCrop
-
-    source, preprocessing = _our_parts(folder)
-    paths = grain.MapDataset.source(source.read(np.arange(len(source)))[0]).seed(0)
-    images = (
-        paths.shuffle()
-        .repeat()
-        .random_map(
-            lambda path, random: preprocessing.fit(path, RandomCrop(SMALLEST, random.random(4)))
-        )
-    )
-    batches = images.batch(BATCH).to_iter_dataset(grain.ReadOptions(0, 0))
-    return iter(batches.mp_prefetch(grain.MultiprocessingOptions(os.cpu_count())))
+    steps = [transforms.RandomResizedCrop(SIDE, (SMALLEST, 1)), transforms.PILToTensor()]
+    shards = sorted(map(str, Path(folder).glob("*.tar")))
+    examples = wds.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(1000)
+    examples = examples.decode("pil").to_tuple("jpg", "cls")
+    batches = examples.map_tuple(transforms.Compose(steps), int).batched(BATCH)
+    return iter(torch.utils.data.DataLoader(batches, None, num_workers=os.cpu_count()))
 
 
 def pytorch(folder: str) -> Iterator[Any]:
@@ -63,7 +57,7 @@ def _our_parts(folder: str) -> tuple[Any, Any]:
 
 class Contender:
     def __init__(self, spec: list[str]) -> None:
-        self.batches = {"ours": ours, "grain": grain, "pytorch": pytorch}[spec[0]](spec[1])
+        self.batches = {"pytorch": pytorch, "webdataset": webdataset}.get(spec[0], ours)(spec[1])
 
     def speed(self, batches: int) -> float:
         """Images per second, once what was prefetched in the idle time is used up."""

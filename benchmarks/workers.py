@@ -47,7 +47,9 @@ class Worker(contextlib.AbstractContextManager):
             raise SystemExit(f"{self._process.args[2]} failed; its error is above.")
         return json.loads(reply)
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind:  # it may be in the middle of a long compilation
+            self._process.kill()
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.close()
         self._process.wait()

@@ -1,9 +1,9 @@
 # shellcheck shell=bash
 # Sourced by the other scripts: makes or updates the environment, and sets $python.
 #   VIT_JAX_VENV    where it lives (default: .venv in the project)
-#   VIT_JAX_PYTHON  the Python to build it on (default: the newest installed)
-#   VIT_JAX_EXTRAS  such as cuda, tpu or tensorflow, separated by commas
-#                   (default: cuda or tpu where the hardware is found)
+#   VIT_JAX_PYTHON  the Python to build it on (default: the newest installed, or else uv fetches one)
+#   VIT_JAX_EXTRAS  such as cuda, cuda12, tpu or tensorflow, separated by commas
+#                   (default: the one that the GPU or TPU needs)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VIT_JAX_VENV:-$root/.venv}
@@ -52,9 +52,11 @@ find_uv() {
   echo "$home/bin/uv"
 }
 
+# CUDA 13 needs driver 580 and compute capability 7.5. Drivers before 510 cannot tell the latter.
 hardware_extra() {
   if nvidia-smi -L 2>/dev/null | grep -q GPU; then
-    echo cuda
+    { nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader || true; } |
+      LC_ALL=C awk -F, '$1 + 0 < 580 || $2 + 0 < 7.5 { old = 1 } END { print old || !NR ? "cuda12" : "cuda" }'
   elif grep -qsx 0x1ae0 /sys/class/accel/*/device/vendor /sys/bus/pci/drivers/vfio-pci/*/vendor; then
     echo tpu # 0x1ae0 is Google's PCI vendor number
   fi
@@ -68,10 +70,11 @@ prepare() {
   if [ -x "$python" ] && grep -qsxF "$wanted" "$venv/.installed"; then
     return
   fi
-  base=${VIT_JAX_PYTHON:-$(newest_python)} || fail "vit_jax needs Python 3.11 or newer. Install one."
-  uv=$(find_uv "$base") || fail "cannot install uv. Install it (or python3-venv), and try again."
+  base=${VIT_JAX_PYTHON:-$(newest_python || true)}
+  uv=$(find_uv "${base:-python3}") || fail "cannot install uv. Install it (or python3-venv), and try again."
   echo "Installing vit_jax into $venv" >&2
-  [ -x "$python" ] || "$uv" venv --quiet --allow-existing --python "$base" "$venv"
+  [ -x "$python" ] || "$uv" venv --quiet --allow-existing --python "${base:-3.13}" "$venv" ||
+    fail "vit_jax needs Python 3.11 or newer, and uv cannot fetch it. Install one."
   (cd "$root" && "$uv" pip install --quiet --compile-bytecode --python "$python" \
     --constraints launch/requirements.lock --editable ".${extras:+[$extras]}") ||
     fail "the installation failed. Check the network and the free space, and try again."

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Rewrites requirements.lock from pyproject.toml. Pass --upgrade to move every pin forward.
+# The tpu extra needs no pins: jax names its own libtpu.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
-  --extra cuda --extra tpu --extra test --extra lint \
+  --extra cuda --extra cuda12 --extra test --extra lint \
   --custom-compile-command launch/lock.sh --output-file launch/requirements.lock "$@"

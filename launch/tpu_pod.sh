@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Copies the project's last commit to every host of a Cloud TPU pod, and trains there.
+# Copies the project's last commit to every host of a Cloud TPU pod, and starts training there.
 # Usage: launch/tpu_pod.sh [--dry-run] NAME ZONE --config=FILE --workdir=gs://BUCKET/RUN [more flags]
-# The hosts need Python 3.11 or newer. This script has not met a real pod.
+# Training outlives the connection, and logs to ~/vit_jax/train.log. This script has not met a real pod.
 set -euo pipefail
 # shellcheck source=launch/environment.sh
 source "$(dirname "$0")/environment.sh"
@@ -15,6 +15,8 @@ folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 (become git -C "$root" archive --prefix=vit_jax/ --output="$folder/vit_jax.tar" HEAD)
 (become gcloud compute tpus tpu-vm scp "$folder/vit_jax.tar" "$name:" "${everywhere[@]}")
-train="VIT_JAX_EXTRAS=tpu,gcs launch/run.sh$(printf ' %q' "$@") --cluster=auto"
+train="VIT_JAX_EXTRAS=tpu,gcs setsid -f launch/run.sh$(printf ' %q' "$@") --cluster=auto"
 (become gcloud compute tpus tpu-vm ssh "$name" "${everywhere[@]}" \
-  --command="tar -xf vit_jax.tar && cd vit_jax && $train")
+  --command="tar -xf vit_jax.tar && cd vit_jax && $train </dev/null >>train.log 2>&1")
+[ -n "$dry_run" ] || echo "Started. To watch: gcloud compute tpus tpu-vm ssh $name ${everywhere[0]}" \
+  "--worker=all --command='tail -f vit_jax/train.log'"

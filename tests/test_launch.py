@@ -44,7 +44,9 @@ def test_the_pod_gets_the_flags_whole(calls, launch_env):
     assert _launch(launch_env, "tpu_pod.sh", "pod", "zone", *FLAGS).returncode == 0
     _, copy, run = calls()
     assert copy[4] == "scp" and "--worker=all" in copy and "--worker=all" in run
-    assert shlex.split(run[-1])[-3:] == [*FLAGS, "--cluster=auto"]
+    words = shlex.split(run[-1])
+    assert words[-6:-3] == [*FLAGS, "--cluster=auto"]
+    assert {"setsid", "</dev/null", ">>train.log"} <= set(words)  # it outlives the connection
     assert "--workdir" in _launch(launch_env, "tpu_pod.sh", "pod", "zone", FLAGS[0]).stderr
 
 
@@ -52,7 +54,7 @@ def test_the_pod_gets_the_flags_whole(calls, launch_env):
 def test_slurm_requeues_only_an_unfinished_run(status, requeued, calls, launch_env, tmp_path):
     assert _launch(launch_env, "slurm.sh", "-N2", "--", *FLAGS).returncode == 0
     (submitted,) = calls()
-    assert {"--requeue", "-N2"} <= set(submitted)
+    assert {"--requeue", "-N2", "--cpus-per-task=16"} <= set(submitted)
 
     # Slurm runs a copy of the script, and warns it with USR1 when time is short.
     script, *words = submitted[submitted.index("--in-job") - 1 :]
@@ -60,10 +62,31 @@ def test_slurm_requeues_only_an_unfinished_run(status, requeued, calls, launch_e
     write_script(copy, (ROOT / script).read_text())
     with (tmp_path / "bin" / "srun").open("a") as file:
         file.write(f'until grep -q scancel "{tmp_path}/calls"; do sleep 0.02; done; exit {status}')
-    with subprocess.Popen([copy, *words], env=launch_env | {"SLURM_JOB_ID": "7"}) as job:
+    variables = {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "16"}
+    with subprocess.Popen([copy, *words], env=launch_env | variables) as job:
         while len(calls()) < 2 and job.poll() is None:
             time.sleep(0.02)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(timeout=60) == status
+    assert calls()[1][1] == "--cpus-per-task=16"
     assert calls()[1][-3:] == [*FLAGS, "--cluster=slurm"]
     assert (["scontrol", "requeue", "7"] in calls()) == requeued
+
+
+@pytest.mark.parametrize("option", ["-c4", "--cpus-per-gpu=4", "--exclusive"])
+def test_slurm_keeps_the_users_cores(option, launch_env):
+    out = _launch(launch_env, "slurm.sh", "--dry-run", option, "--", *FLAGS).stdout
+    assert option in out and "--cpus-per-task=16" not in out
+
+
+def test_uv_fetches_a_python_where_none_is_new_enough(launch_env, tmp_path):
+    write_script(
+        tmp_path / "bin" / "uv", f'echo "$@" >>"{tmp_path}/calls"; mkdir -p "$VIT_JAX_VENV"'
+    )
+    for minor in ("", ".11", ".12", ".13", ".14"):
+        write_script(tmp_path / "bin" / f"python3{minor}", "exit 1")
+    env = launch_env | {"PYENV_ROOT": str(tmp_path), "VIT_JAX_VENV": str(tmp_path / "new")}
+    env.pop("VIT_JAX_PYTHON", None)
+    command = ["bash", "-ec", "source launch/environment.sh; prepare ''"]
+    subprocess.run(command, env=env, cwd=ROOT, check=True)
+    assert "venv --quiet --allow-existing --python 3.13 " in (tmp_path / "calls").read_text()

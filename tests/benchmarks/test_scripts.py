@@ -59,12 +59,18 @@ def test_backbones(smoke):
     assert model["bytes"] == 4 * model["parameters"] and model["grocery_accuracy"] is None
 
 
-@pytest.mark.torch
 def test_gpu(smoke):
-    results = smoke("gpu", needs=["torch"])
-    assert results["check"]["ViT-S/16"]["logits"] > 0  # it did compare two precisions
-    assert results["timm"]["ViT-S/16"]["images_per_second"]["ours"] > 0
-    assert results["cifar"]["90%"]["test_examples"] == 1000
+    for part in ("check", "ViT-S/16", "cifar-resnet"):
+        results = smoke("gpu", part)
+    check, speed, cifar = results.values()  # each call adds to the file
+    assert check["logits"] > 0  # it did compare two precisions
+    assert speed["images_per_second"] > 0 and speed["precision"] == "bfloat16"
+    assert cifar["test_examples"] == 37 and cifar["stepping_seconds"] < cifar["wall_seconds"]
+
+
+def test_the_gpu_check_fails_without_cudnn():
+    with pytest.raises(SystemExit, match="does not call cuDNN"):
+        next(importlib.import_module("benchmarks.gpu").check(smoke=False))
 
 
 def test_soak(smoke):
@@ -77,9 +83,9 @@ def test_sequence_length(smoke):
     assert smoke("sequence_length")["4"]["flops_per_image"] == by_hand
 
 
-def test_loader_speed(smoke):
+def test_loader_speed(smoke, data_dir):
     result = smoke("loader_speed")
-    assert len(result["web photos"]["images_per_second"]["ours"]) == 5
+    assert [len(result[x]["images_per_second"]["ours"]) for x in ("web photos", "shards")] == [5, 5]
 
 
 def test_wrong_labels(tmp_path):

@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 import vit_jax
 from tests.helpers import TINY, assert_close, rows, snapshot, start, tiny_config
 from vit_jax.data.catalog import open_dataset
-from vit_jax.run import callbacks
+from vit_jax.run.progress import Progress
 
 
 def test_it_learns_and_evaluate_repeats_the_score(cli, tmp_path):
@@ -121,8 +121,8 @@ def test_a_moved_run_predicts_paths_pillow_images_and_arrays(run_copy, tmp_path)
 
 
 def test_the_loop_fetches_from_the_device_only_to_log_and_save(tmp_path, monkeypatch):
-    waits, fetch = [], callbacks.fetch_pending
-    monkeypatch.setattr(callbacks, "fetch_pending", lambda p: waits.append(p.step) or fetch(p))
+    waits, fetch = [], Progress.fetch_pending
+    monkeypatch.setattr(Progress, "fetch_pending", lambda p: waits.append(p.step) or fetch(p))
     vit_jax.train(tiny_config(progress_every=5, eval_every=0, checkpoint_every=0), tmp_path)
     assert sorted(set(waits)) == [5, 10, 12]
 

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,3 +119,24 @@ def test_randaugment_uses_every_operation_with_both_signs():
     out = np.asarray(jax.jit(randaugment.randaugment, static_argnums=(2, 3))(KEY, images, 1, 7.0))
     assert out.dtype == np.uint8
     assert len({image.tobytes() for image in out}) == 5 + 2 * 9
+
+
+@pytest.mark.parametrize("levels", [1, 2, 40, 256])
+def test_equalizing_by_products_is_exact(levels):
+    values = np.random.default_rng(levels).integers(256 - levels, 256, (70, 90), np.uint8)
+    ours = jax.jit(randaugment._by_products)(values.astype(np.int32))
+    np.testing.assert_array_equal(ours, ImageOps.equalize(Image.fromarray(values)))
+
+
+def test_warps_in_one_pass_equal_one_after_the_other():
+    photo, warp = np.asarray(_photo(32)), jax.jit(randaugment.warp)
+    matrices = randaugment.warp_matrices(0.7, 32, 32)
+    for first, second in itertools.product(matrices, matrices):
+        np.testing.assert_array_equal(warp(photo, first, second), warp(warp(photo, first), second))
+
+
+@pytest.mark.parametrize("alpha", [0.2, 1.0, 8.0])
+def test_mixing_shares_follow_the_beta_distribution(alpha):
+    ours = np.sort(augment.beta(KEY, alpha, 20_000))
+    theirs = np.sort(np.random.default_rng(0).beta(alpha, alpha, 20_000))
+    assert np.abs(ours - theirs).mean() < 0.01

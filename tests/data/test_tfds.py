@@ -23,10 +23,10 @@ def _picture(index):
     return picture
 
 
-def _example(index):
+def _example(index, split):
     png = io.BytesIO()
     Image.fromarray(_picture(index)).save(png, "PNG")  # TFDS would encode with TensorFlow
-    return {"picture": png.getvalue(), "shade": index % 2}
+    return {"picture": png.getvalue(), "shade": -1 if split == "test" else index % 2}
 
 
 @pytest.fixture
@@ -39,14 +39,17 @@ def shades(data_dir):
             "shade": tfds.features.ClassLabel(names=["dark", "light"]),
         }
     )
-    folder, splits = data_dir / "tfds" / "shades" / "1.0.0", {"train": 40, "validation": 9}
+    folder, splits = (
+        data_dir / "tfds" / "shades" / "1.0.0",
+        {"train": 40, "validation": 9, "test": 3},
+    )
     folder.mkdir(parents=True)
     for split, count in splits.items():
         writer = ArrayRecordWriter(
             str(folder / f"shades-{split}.array_record-00000-of-00001"), "group_size:1"
         )
         for index in range(count):
-            writer.write(features.serialize_example(_example(index)))
+            writer.write(features.serialize_example(_example(index, split)))
         writer.close()
     infos = [tfds.core.SplitInfo(name, [count], 0) for name, count in splits.items()]
     tfds.folder_dataset.write_metadata(
@@ -65,7 +68,25 @@ def test_reads_by_name_or_folder_with_split_syntax(shades):
         assert (len(source), labels.tolist()) == (12, [1, 0])
         np.testing.assert_array_equal(decode(pictures[0]), _picture(11))
     with pytest.raises(UserError, match="Its splits: train, validation"):
-        dataset.split("test")
+        dataset.split("other")
+
+
+def test_a_test_split_without_labels_is_found_at_the_start(shades, cli, tmp_path):
+    assert open_dataset("tfds:shades").split_names == ("train", "validation")
+    flags = ["--config.dataset=tfds:shades", "--config.train_split=train", "--config.image_size=14"]
+    status, _, error = cli(f"--config={TINY}", *flags, f"--workdir={tmp_path}/run")
+    assert status == 1 and "has no labels" in error and not (tmp_path / "run").exists()
+
+
+def test_the_folder_also_reads_as_plain_shards(shades):
+    dataset = open_dataset(str(shades))
+    assert (dataset.class_names, dataset.split_names) == (
+        ("dark", "light"),
+        ("train", "validation"),
+    )
+    np.testing.assert_array_equal(
+        decode(dataset.split("train").read(np.array([7]))[0][0]), _picture(7)
+    )
 
 
 def test_trains_and_evaluates(shades, cli, tmp_path):

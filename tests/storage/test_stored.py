@@ -29,6 +29,7 @@ def _expected(name):
         "run-v1-finetune",  # with frozen layers, dropout and stochastic depth
         "run-v1-probe",
         pytest.param("run-v2-resnet", marks=pytest.mark.core),
+        pytest.param("run-v3-sharded", marks=pytest.mark.core),  # with checkpoints of version 3
     ],
 )
 def test_stored_runs_still_open_and_resume(name, tmp_path):

@@ -30,7 +30,9 @@ def training(add: Add) -> None:
     refit.add_argument("--workdir", help="for the new run (default: RUN-2, RUN-3, and so on)")
     refit.add_argument("--dataset", help="where the photos are now (default: where they were)")
 
-    plan = _with_config(add("plan", "show a run's size, FLOPs and memory, without training"))
+    plan = _with_config(add("plan", "show a run's FLOPs, memory and time, without training"))
+    plan.add_argument("--accelerator", metavar="NAME", help="as in H100, T4 or TPU-v5e")
+    plan.add_argument("--devices", type=_count, metavar="N", help="how many of them (default: 1)")
     plan.add_argument("--memory", type=_bytes, help="of one device, as in 16GB (default: its own)")
     plan.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 

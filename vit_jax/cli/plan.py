@@ -1,12 +1,11 @@
 """`vit-jax plan`."""
 
-import bisect
 import dataclasses
 import functools
 import json
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 from humanfriendly import format_size
@@ -14,13 +13,14 @@ from jax.sharding import Mesh
 
 from vit_jax.api.distilling import with_teachers_data
 from vit_jax.api.training import located, set_up
+from vit_jax.cli.forecast import Target, fewest_parts
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import Config
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.models.card import Card, ImageCard
 from vit_jax.models.family import ImageFamily
 from vit_jax.run import summary
-from vit_jax.system import parallel, runtime, terminal
+from vit_jax.system import hardware, parallel, runtime, terminal
 from vit_jax.system.errors import DataUnavailable, UserError
 from vit_jax.tasks.image_feed import ImageSchedule
 from vit_jax.tasks.task import Task, task_named
@@ -31,42 +31,69 @@ _ASSUMED_CLASSES = 1000
 log = logging.getLogger(__name__)
 
 
-def command(config: str, overrides: Mapping[str, str], memory: int | None, as_json: bool) -> None:
+def command(
+    config: str,
+    overrides: Mapping[str, str],
+    accelerator: str | None,
+    devices: int | None,
+    memory: int | None,
+    as_json: bool,
+) -> None:
+    if devices and not accelerator:
+        raise UserError("--devices counts accelerators. Name one, as in --accelerator=H100.")
+    target = Target(hardware.accelerator_named(accelerator), devices or 1) if accelerator else None
     frozen = with_teachers_data(located(freeze(load_config(config), overrides)))
     if frozen.finetune.probe:
         raise UserError("A probe takes no training steps to plan. Try configs/finetune.py:full.")
     runtime.configure()
-    mesh = parallel.make_mesh(frozen.batch // frozen.accum_steps)
+    mesh = (
+        parallel.one_device() if target else parallel.make_mesh(frozen.batch // frozen.accum_steps)
+    )
     card, schedule = _sizes(frozen, mesh)
     schedule, task_type = with_optimizer(schedule, frozen, card), task_named(card.task)
     task = task_type(task_type.runner_type(card, mesh, frozen.dtype, frozen.remat), frozen)
-    memory = memory or (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
+    flops = schedule.flops(schedule.total_steps)
+    plan: dict = {
+        "parameters": card.parameters,
+        "devices": target.devices if target else mesh.size,
+        "train_flops": flops if schedule.examples else None,
+        "step_flops": flops // schedule.total_steps,
+    }
+    plan |= target.plan(task, schedule, memory) if target else _here(task, schedule, memory)
+    if as_json:
+        print(json.dumps(plan))
+        return
+    device = target.line(frozen) if target else summary.device_line(frozen, task.runner)
+    lines = [device, summary.model_line(frozen, task.runner)]
+    lines += [f"Training  {describe(schedule, frozen.batch)}"] if schedule.examples else []
+    lines += [f"A step    {plan['step_flops']:.2e} FLOPs, for {frozen.batch} {task.unit}", ""]
+    rows = [[name, format_size(count)] for name, count in plan["bytes_per_device"].items()]
+    lines.append(terminal.table([["memory", "on each device"], *rows]))
+    lines += ["", _advice(plan, frozen.batch)]
+    if target:
+        lines += ["", *target.explain(plan, frozen, task.unit)]
+    elif parallel.platform(mesh) == "cpu":
+        lines.append(
+            "This is for a CPU, which takes a batch in small parts. A GPU or a TPU needs far more: "
+            "name it, as in --accelerator=H100."
+        )
+    print("\n".join(lines))
+
+
+def _here(task: Task, schedule: Schedule, memory: int | None) -> dict:
+    """The plan for this machine's devices."""
 
     @functools.cache
     def needs(accum_steps: int) -> dict[str, int]:
         log.info(f"Compiling the step for accum_steps={accum_steps}.")
         return bytes_per_device(task, schedule, accum_steps)
 
-    flops = schedule.flops(schedule.total_steps)
-    plan: dict = {
-        "parameters": card.parameters,
-        "devices": mesh.size,
-        "train_flops": flops if schedule.examples else None,
-        "step_flops": flops // schedule.total_steps,
-        "bytes_per_device": needs(frozen.accum_steps),
-    }
-    if memory:
-        share = frozen.batch // mesh.size
-        plan["accum_steps"] = _fewest_parts(share, lambda parts: needs(parts)["total"] <= memory)
-    if as_json:
-        print(json.dumps(plan))
-        return
-    lines = [summary.device_line(frozen, task.runner), summary.model_line(frozen, task.runner)]
-    lines += [f"Training  {describe(schedule, frozen.batch)}"] if schedule.examples else []
-    lines += [f"A step    {plan['step_flops']:.2e} FLOPs, for {frozen.batch} {task.unit}", ""]
-    rows = [[name, format_size(count)] for name, count in plan["bytes_per_device"].items()]
-    lines.append(terminal.table([["memory", "on each device"], *rows]))
-    print("\n".join([*lines, "", _advice(memory, plan.get("accum_steps"))]))
+    config, mesh = task.config, task.runner.mesh
+    plan: dict = {"bytes_per_device": needs(config.accum_steps)}
+    if memory := memory or (mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit"):
+        parts = fewest_parts(config.batch // mesh.size, lambda n: needs(n)["total"] <= memory)
+        plan |= {"memory": memory, "accum_steps": parts}
+    return plan
 
 
 def bytes_per_device(task: Task, schedule: Schedule, accum_steps: int) -> dict[str, int]:
@@ -107,21 +134,14 @@ def _sizes(config: Config, mesh: Mesh) -> tuple[Card, Schedule]:
     return card, ImageSchedule(one_step_each, card, examples=0)
 
 
-def _fewest_parts(examples: int, fits: Callable[[int], bool]) -> int | None:
-    """One part is tried apart: it holds no sum of gradients, so it can need less than two."""
-    choices = [parts for parts in range(2, examples + 1) if examples % parts == 0]
-    if fits(1):
-        return 1
-    first = bisect.bisect_left(choices, True, key=fits)
-    return choices[first] if first < len(choices) else None
-
-
-def _advice(memory: int | None, accum_steps: int | None) -> str:
-    if not memory:
+def _advice(plan: dict, batch: int) -> str:
+    if "memory" not in plan:
         return "Give --memory, as in --memory=16GB, for the accum_steps that would fit."
-    if accum_steps:
-        return f"--config.accum_steps={accum_steps} fits in {format_size(memory)}."
-    return (
-        f"No accum_steps fits in {format_size(memory)}. Try --config.remat=true, "
-        "--config.sharding=fsdp on more devices, or a smaller model."
-    )
+    memory = format_size(plan["memory"])
+    if not plan["accum_steps"]:
+        return (
+            f"No accum_steps fits in {memory}. Try --config.remat=true, "
+            "--config.sharding=fsdp on more devices, or a smaller model."
+        )
+    other = f"--config.batch={plan['batch']} " if plan.get("batch", batch) != batch else ""
+    return f"{other}--config.accum_steps={plan['accum_steps']} fits in {memory}."

@@ -2,6 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy.special
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from vit_jax.config.schema import AugmentConfig
@@ -52,8 +54,8 @@ def mix(
     choice_key, share_key = jax.random.split(key)
     chance, which, *place = jax.random.uniform(choice_key, (4, len(images)))
     cuts = which < (0.5 if config.mixup and config.cutmix else float(config.cutmix > 0))
-    alpha = jnp.where(cuts, config.cutmix, config.mixup)
-    share = jnp.where(chance < config.mix_probability, jax.random.beta(share_key, alpha, alpha), 0)
+    cut, blend = (beta(share_key, x or 1.0, len(images)) for x in (config.cutmix, config.mixup))
+    share = jnp.where(chance < config.mix_probability, jnp.where(cuts, cut, blend), 0)
 
     size = jnp.array([images.shape[1:3]])
     sides = jnp.round(jnp.sqrt(share)[:, None] * size).astype(int)
@@ -65,6 +67,13 @@ def mix(
         images + partner * (jnp.roll(images, 1, axis=0) - images),
         targets + share * (jnp.roll(targets, 1, axis=0) - targets),
     )
+
+
+def beta(key: PRNGKeyArray, alpha: float, count: int) -> Float[Array, " count"]:
+    """Draws from 4,096 quantiles of Beta(alpha, alpha). JAX's own sampler loops until every device
+    has accepted its draws."""
+    quantiles = scipy.special.betaincinv(alpha, alpha, (np.arange(4096) + 0.5) / 4096)
+    return jax.random.choice(key, jnp.asarray(quantiles, jnp.float32), (count,))
 
 
 def _boxes(

@@ -17,6 +17,8 @@ from vit_jax.data.own.findings import findings
 from vit_jax.data.own.listing import Refusal
 from vit_jax.data.own.photos import Collection, PhotoSource
 from vit_jax.data.own.pins import Pins
+from vit_jax.data.shards import hub, naming
+from vit_jax.data.shards.dataset import open_shards
 from vit_jax.data.source import (
     ROW_TASKS,
     Dataset,
@@ -44,28 +46,35 @@ log = logging.getLogger(__name__)
 
 
 def open_dataset(name: str, config: Config | None = None, *, legacy: bool = False) -> Dataset:
-    """Opens a built-in dataset, one of TFDS, a folder or a table.
+    """Opens a built-in dataset, one of TFDS or the Hub, a folder of shards or photos, or a table.
 
     Args:
       config: its task, columns, `leaf_classes` and `intensity_range` say how to read the data.
       legacy: reads and divides photos as version 0.1.0 did, for a run that it began.
     """
     config = config or Config()
-    if config.task in ROW_TASKS and (name in BUILT_IN or name.startswith("tfds:")):
-        classes = open_dataset(name, dataclasses.replace(config, task="classification"))
-        return with_rows(classes, config.task)
+    if not name:
+        raise UserError("config.dataset is not set. Give your photos: --config.dataset=FOLDER.")
+    if classes := _of_classes(name, config, legacy):
+        return with_rows(classes, config.task) if config.task in ROW_TASKS else classes
+    path = Path(name).expanduser().resolve()
+    return _announced(old_rules.collect(path) if legacy else collect(path, config), config)
+
+
+def _of_classes(name: str, config: Config, legacy: bool) -> Dataset | None:
+    """The forms that give each picture one class. None, for photos and tables."""
     if name.startswith("tfds:"):
         dataset = open_tfds(name.removeprefix("tfds:"))
         return dataclasses.replace(dataset, intensity_range=config.intensity_range)
     if name in BUILT_IN:
         return BUILT_IN[name].open()
-    if not name:
-        raise UserError("config.dataset is not set. Give your photos: --config.dataset=FOLDER.")
-    if not Path(name).expanduser().exists():
-        advice = suggestion(name, [*BUILT_IN, "tfds:NAME", "a folder of photos", "a CSV file"])
+    path = hub.download(name[3:]) if name.startswith("hf:") else Path(name).expanduser().absolute()
+    if not path.exists():
+        forms = ["tfds:NAME", "hf:OWNER/NAME", "a folder of photos or shards", "a CSV file"]
+        advice = suggestion(name, [*BUILT_IN, *forms])
         raise UserError(f"config.dataset: there is no dataset or path {name!r}. {advice}")
-    path = Path(name).expanduser().resolve()
-    return _announced(old_rules.collect(path) if legacy else collect(path, config), config)
+    shards = [] if legacy else naming.find(path)
+    return open_shards(name, path, shards, config) if shards else None
 
 
 def open_frame(frame: Any, config: Config) -> Dataset:
@@ -76,6 +85,11 @@ def open_frame(frame: Any, config: Config) -> Dataset:
 
 def collect(path: Path, config: Config) -> Collection:
     """Lists and checks the photos of a folder or a table."""
+    if naming.find(path):
+        raise Refusal(
+            f"{path} holds shards, and this command takes photos in files of their own. "
+            "train and evaluate read shards, and check each one first."
+        )
     return Collection.inspect(path, reading.read_path(path, config))
 
 
@@ -121,7 +135,11 @@ def located(name: str) -> str:
     prefix = "tfds:" if name.startswith("tfds:") else ""
     path = Path(name.removeprefix(prefix)).expanduser()
     is_path = (path / "dataset_info.json").exists() if prefix else name and path.exists()
-    return f"{prefix}{path.resolve()}" if is_path and name not in BUILT_IN else name
+    if not is_path or name in BUILT_IN:
+        return name
+    if naming.kind_of(path):  # the Hub's cache links each shard to a file that has no suffix
+        return str(path.parent.resolve() / path.name)
+    return f"{prefix}{path.resolve()}"
 
 
 def divide(dataset: Dataset, config: Config, pins: Pins | None = None) -> Splits:

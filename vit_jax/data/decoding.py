@@ -27,6 +27,12 @@ _TO_UPRIGHT = {
 }
 
 
+class Named(bytes):
+    """An encoded picture that can say where it comes from."""
+
+    name: str
+
+
 class Unreadable(UserError):
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -70,7 +76,8 @@ def as_unreadable(picture: Picture) -> Iterator[None]:
         raise
     except Exception as error:  # damaged files bring out errors of every type
         reason = _reason(error)
-        name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else "an image"
+        name = picture.name if isinstance(picture, Named) else "an image"
+        name = os.fspath(picture) if isinstance(picture, str | os.PathLike) else name
         raise Unreadable(terminal.printable(f"Cannot read {name}: {reason}."), reason) from None
 
 

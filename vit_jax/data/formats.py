@@ -37,6 +37,16 @@ def read(file: IO[bytes], at_least: int | None = None) -> Raster:
         return dataclasses.replace(raster, reader="")
 
 
+def shape_of(file: IO[bytes]) -> tuple[int, int, int]:
+    """The height, the width and 1 or 3 channels, as stored. A header is enough, as a rule."""
+    try:
+        image = Image.open(file, formats=_PILLOW)
+    except Image.UnidentifiedImageError:
+        return *read(file).size[::-1], 3
+    _require_modest(*image.size)
+    return image.height, image.width, 1 if image.mode in ("1", "L", "LA", "I;16") else 3
+
+
 def from_pillow(image: Image.Image) -> Raster:
     image.load()
     raster = Raster(image, image.size, orientation=_orientation(image))

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from vit_jax.data import decoders
 from vit_jax.data.preprocessing import Preprocessing, RandomCrop
 from vit_jax.data.source import Source
 from vit_jax.system import parallel
 
 RESIDENT_BYTES = 2**30  # a training set up to this size stays on each accelerator
+_PART = 32  # the most pictures that a decoding process takes at a time
 
 
 @jax.tree_util.register_static
@@ -55,6 +58,26 @@ class Order:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Reader:
+    """Some rows of a step's batch, which are the same whichever host or process reads them."""
+
+    source: Source
+    preprocessing: Preprocessing
+    order: Order
+    smallest_crop: float
+
+    def __call__(self, step: int, rows: np.ndarray, in_threads: bool = True) -> Batch:
+        indices, epochs = (x[rows] for x in self.order.at(step))
+        crops = None
+        if self.smallest_crop < 1:
+            draws = np.random.RandomState([self.order.seed, step, 1]).rand(self.order.batch, 4)
+            crops = [RandomCrop(self.smallest_crop, row) for row in draws[rows]]
+        pictures, labels = self.source.read(indices)
+        images = self.preprocessing.fit_all(pictures, crops, in_threads)
+        return Batch(images, labels, np.ones(len(labels), np.float32), (indices + epochs) % 2)
+
+
+@dataclasses.dataclass(frozen=True)
 class ImageLoader:
     source: Source
     preprocessing: Preprocessing
@@ -70,19 +93,23 @@ class ImageLoader:
         return self.streamed(order, start, smallest_crop)
 
     def streamed(self, order: Order, start: int, smallest_crop: float = 1.0) -> Iterator[Batch]:
-        def read(step: int) -> Batch:
-            indices, epochs = map(parallel.own_rows, order.at(step))
-            crops = None
-            if smallest_crop < 1:
-                draws = np.random.RandomState([order.seed, step, 1]).rand(order.batch, 4)
-                crops = [RandomCrop(smallest_crop, row) for row in parallel.own_rows(draws)]
-            pictures, labels = self.source.read(indices)
-            images = self.preprocessing.fit_all(pictures, crops)
-            weights = np.ones(len(labels), np.float32)
-            batch = Batch(images, labels, weights, (indices + epochs) % 2)
-            return parallel.from_own_rows(self.mesh, batch)
+        rows = parallel.own_rows(np.arange(order.batch))
+        parts = np.array_split(rows, -(-len(rows) // _PART))
+        read = _Reader(self.source, self.preprocessing, order, smallest_crop)
+        place = functools.partial(parallel.from_own_rows, self.mesh)
+        part_bytes = len(parts[0]) * math.prod(self.preprocessing.shape)
+        on_accelerator = parallel.platform(self.mesh) != "cpu"
+        if not (count := decoders.process_count(self.source, part_bytes, on_accelerator)):
+            return _prefetched(lambda step: place(read(step, rows)), itertools.count(start))
 
-        return _prefetched(read, itertools.count(start))
+        def read_part(number: int) -> Batch:
+            return read(number // len(parts), parts[number % len(parts)], in_threads=False)
+
+        def join(pieces: list[Batch]) -> Batch:
+            return place(jax.tree.map(lambda *x: np.concatenate(x), *pieces))
+
+        pieces = decoders.in_processes(read_part, range(start * len(parts), 2**62), count)
+        return _prefetched(join, ([next(pieces) for _ in parts] for _ in itertools.count()))
 
     def resident(self, order: Order, start: int) -> Iterator[Batch]:
         """The same batches, gathered from a copy on the device; only their numbers travel."""
@@ -127,12 +154,12 @@ class ImageLoader:
         return _prefetched(read, range(0, count, size))
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=4)
 def _permutation(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 
 
-def _prefetched(read: Callable[[int], Batch], items: Iterable[int]) -> Iterator[Batch]:
+def _prefetched(read: Callable[[Any], Batch], items: Iterable[Any]) -> Iterator[Batch]:
     """`map(read, items)`, kept two batches ahead. One is stacked while the next is decoded."""
     pool = ThreadPoolExecutor(2, thread_name_prefix="prefetch")
     try:

@@ -71,13 +71,16 @@ class Preprocessing:
         )
         return (pixels.astype(jnp.float32) - mean) * (1 / std)
 
-    def fit_all(self, pictures: Pictures, crops: list[RandomCrop] | None = None) -> np.ndarray:
-        """Decodes and resizes, in parallel, to uint8 [pictures, height, width, channels]."""
+    def fit_all(
+        self, pictures: Pictures, crops: list[RandomCrop] | None = None, in_threads: bool = True
+    ) -> np.ndarray:
+        """Decodes and resizes to uint8 [pictures, height, width, channels]."""
         is_fitted = isinstance(pictures, np.ndarray) and pictures.shape[1:] == self.shape
         is_fitted &= self.shortest_side in (None, min(self.height, self.width))
         if is_fitted and not crops and np.asarray(pictures).dtype == np.uint8:
             return np.asarray(pictures)
-        return np.stack(list(decoders().map(self.fit, pictures, crops or [None] * len(pictures))))
+        each: Callable = decoders().map if in_threads else map
+        return np.stack(list(each(self.fit, pictures, crops or [None] * len(pictures))))
 
     def fit(self, picture: Picture, crop: RandomCrop | None = None) -> np.ndarray:
         """A training crop may use a JPEG's reduced size freely. Other uses do so only for huge
@@ -140,7 +143,7 @@ class Preprocessing:
 
 @functools.cache
 def decoders() -> ThreadPoolExecutor:
-    """Threads suffice, because Pillow releases the GIL while it decodes and resizes.
+    """Up to a dozen cores, threads suffice: Pillow releases the GIL while it decodes and resizes.
 
     The spare one fills the gaps while another waits for the GIL or the disk.
     """

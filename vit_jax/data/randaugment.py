@@ -1,6 +1,8 @@
 """RandAugment (Cubuk et al.) inside the compiled step, with Pillow's arithmetic.
 
-Each operation takes one image, as floats that hold whole numbers from 0 to 255.
+Each operation takes one image, as floats that hold whole numbers from 0 to 255. Every image goes
+through every operation, and keeps the chosen one's result. So only the warps look pixels up one by
+one, which TPUs do slowly, and an image's warps are made in one pass, after its other operations.
 """
 
 from collections.abc import Callable
@@ -23,12 +25,28 @@ def autocontrast(image: Image) -> Image:
 
 def equalize(image: Image) -> Image:
     def channel(values: Array) -> Array:
-        counts = jnp.bincount(values.ravel(), length=256)
-        step = (values.size - counts[values.max()]) // 255
-        table = (jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)
-        return jnp.where(step > 0, jnp.minimum(table, 255)[values], values)
+        return jax.lax.platform_dependent(values, cpu=_by_indexing, default=_by_products)
 
     return jax.vmap(channel, 2, 2)(image.astype(jnp.int32)).astype(image.dtype)
+
+
+def _by_indexing(values: Array) -> Array:
+    return _equalizing_table(jnp.bincount(values.ravel(), length=256))[values]
+
+
+def _by_products(values: Array) -> Array:
+    """A value is two hexadecimal digits, so the counts and the table are 16 x 16 matrices."""
+    high, low = (jax.nn.one_hot(x, 16, dtype=jnp.bfloat16) for x in (values // 16, values % 16))
+    counts = jnp.einsum("yxh,yxl->hl", high, low, preferred_element_type=jnp.float32)
+    table = _equalizing_table(counts.astype(jnp.int32).ravel()).reshape(16, 16)
+    return ((high @ table.astype(jnp.bfloat16)) * low).sum(-1).astype(jnp.int32)
+
+
+def _equalizing_table(counts: Array) -> Array:
+    levels, below = jnp.arange(256), jnp.cumsum(counts) - counts
+    step = jnp.where(counts > 0, below, 0).max() // 255  # the brightest level does not count
+    table = jnp.minimum((below + step // 2) // jnp.maximum(step, 1), 255)
+    return jnp.where(step > 0, table, levels)
 
 
 def posterize(image: Image, bits: ArrayLike) -> Image:
@@ -55,19 +73,23 @@ def brightness(image: Image, factor: ArrayLike) -> Image:
 def sharpness(image: Image, factor: ArrayLike) -> Image:
     rows = image[:-2] + image[1:-1] + image[2:]
     smooth = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
-    return _blend(image.at[1:-1, 1:-1].set(jnp.round(smooth)), image, factor)
+    change = jnp.pad(jnp.round(smooth) - image[1:-1, 1:-1], ((1, 1), (1, 1), (0, 0)))
+    return _blend(image + change, image, factor)
 
 
-def warp(image: Image, matrix: Float[Array, "2 3"]) -> Image:
-    """Samples the nearest pixel at `matrix @ (x, y, 1)`, with the origin at the centre."""
+def warp(image: Image, *matrices: Float[Array, "2 3"]) -> Image:
+    """Each matrix in turn samples the nearest pixel at `matrix @ (x, y, 1)`, with the origin at the
+    centre. Only the coordinates go through them all, from the last to the first."""
     height, width = image.shape[:2]
-    y, x = jnp.mgrid[:height, :width] + 0.5
-    x, y = x - width / 2, y - height / 2
-    column, row = (
-        jnp.floor(a * x + b * y + c + size / 2).astype(jnp.int32)
-        for (a, b, c), size in zip(matrix, (width, height), strict=True)
-    )
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    row, column = jnp.mgrid[:height, :width]
+    inside = jnp.ones((height, width), bool)
+    for matrix in reversed(matrices):
+        x, y = column + 0.5 - width / 2, row + 0.5 - height / 2
+        column, row = (
+            jnp.floor(a * x + b * y + c + size / 2).astype(jnp.int32)
+            for (a, b, c), size in zip(matrix, (width, height), strict=True)
+        )
+        inside &= (row >= 0) & (row < height) & (column >= 0) & (column < width)
     return jnp.where(inside[..., None], image.at[row, column].get(mode="clip"), FILL)
 
 
@@ -107,17 +129,17 @@ def randaugment(key: PRNGKeyArray, images: Images, count: int, magnitude: float)
     choices = jax.random.randint(choice_key, shape, 0, len(_COLOUR_OPERATIONS) + _WARPS)
     levels = jax.random.rademacher(sign_key, shape) * magnitude / 10
 
-    def apply(image: Image, choice: Array, level: Array) -> Image:
-        # A batched switch runs every branch, so the five warps share one.
-        which = jnp.maximum(choice - len(_COLOUR_OPERATIONS), 0)
-        matrix = warp_matrices(level, *image.shape[:2])[which]
-        branches = (*_COLOUR_OPERATIONS, lambda image, level: warp(image, matrix))
-        return jax.lax.switch(choice, branches, image, level)
+    def apply(image: Image, choices: Array, levels: Array) -> Image:
+        matrices = []
+        for choice, level in zip(choices, levels, strict=True):
+            which = choice - len(_COLOUR_OPERATIONS)  # of the warps
+            colouring = jnp.where(which < 0, choice, 0)
+            image = jax.lax.switch(colouring, _COLOUR_OPERATIONS, image, level)
+            matrix = warp_matrices(level, *image.shape[:2])[jnp.maximum(which, 0)]
+            matrices.append(jnp.where(which < 0, jnp.eye(2, 3), matrix))
+        return warp(image.astype(images.dtype), *matrices)
 
-    result = images.astype(jnp.float32)
-    for choice, level in zip(choices, levels, strict=True):
-        result = jax.vmap(apply)(result, choice, level)
-    return result.astype(images.dtype)
+    return jax.vmap(apply, (0, 1, 1))(images.astype(jnp.float32), choices, levels)
 
 
 def _grey(image: Image) -> Array:

@@ -1,6 +1,7 @@
 """What every dataset offers: numbered examples, in named splits."""
 
 import dataclasses
+import logging
 import os
 import re
 import zlib
@@ -17,6 +18,13 @@ Pictures = Sequence[Picture] | np.ndarray
 
 # An example's label is a class's number; or, in these tasks, a row of float32, one for each name.
 ROW_TASKS = ("multilabel", "regression")
+
+log = logging.getLogger(__name__)
+
+
+class Unlabelled(UserError):
+    def __init__(self, split: str) -> None:
+        super().__init__(f"{split} has no labels. Name a labelled split, such as validation.")
 
 
 class Source(Protocol):
@@ -39,6 +47,17 @@ class Dataset:
     split: Callable[[str], Source]  # takes a name, or a slice such as `train[:10%]`
     intensity_range: tuple[float, float] | None = None  # black and white, above 8 bits
     task: str = "classification"
+
+    def without_unlabelled_test(self) -> "Dataset":
+        """Then the validation split is the test, as is the custom for ImageNet."""
+        try:
+            if "test" in self.split_names:
+                self.split("test")
+        except Unlabelled:
+            log.info("The test split has no labels, so it is not used.")
+            others = tuple(name for name in self.split_names if name != "test")
+            return dataclasses.replace(self, split_names=others)
+        return self
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.download import data_dir
-from vit_jax.data.source import Dataset, Pictures, checksum
+from vit_jax.data.source import Dataset, Pictures, Unlabelled, checksum
 from vit_jax.system.errors import DataUnavailable, UserError
+
+_READING = threading.Lock()  # the loader reads from two threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,20 +21,16 @@ class _Records:
     image_key: str
     label_key: str
     identity: str
-    _lock: Any = dataclasses.field(default_factory=threading.Lock)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def read(self, indices: np.ndarray) -> tuple[Pictures, np.ndarray]:
-        with self._lock:  # the loader reads from two threads
+        with _READING:
             examples = self.records.__getitems__(indices.tolist())
         labels = np.array([example[self.label_key] for example in examples], np.int32)
         if (labels < 0).any():
-            raise UserError(
-                f"{self.identity} has no labels. Name a labelled split, as in "
-                "--config.test_split=validation."
-            )
+            raise Unlabelled(self.identity)
         return [bytes(example[self.image_key]) for example in examples], labels
 
     def fingerprint(self) -> str:
@@ -57,12 +55,16 @@ def open_tfds(name: str) -> Dataset:
                 f"Its splits: {', '.join(info.splits)}."
             ) from None
         records = builder.as_data_source(spec, decoders={image_key: tfds.decode.SkipDecoding()})
-        return _Records(records, image_key, label_key, f"{info.full_name} {spec}")
+        source = _Records(records, image_key, label_key, f"{info.full_name} {spec}")
+        if len(source):
+            source.read(np.zeros(1, int))  # a competition's test split has no labels
+        return source
 
     shape = info.features[image_key].shape
     names = tuple(info.features[label_key].names)
     is_fixed = None not in shape and shape[-1] in (1, 3)
-    return Dataset(names, tuple(shape) if is_fixed else None, tuple(info.splits), split)
+    dataset = Dataset(names, tuple(shape) if is_fixed else None, tuple(info.splits), split)
+    return dataset.without_unlabelled_test()
 
 
 def _folder() -> str:

@@ -19,7 +19,7 @@ from vit_jax.fast.chunks import part_count
 from vit_jax.models.card import Card
 from vit_jax.models.family import Layout
 from vit_jax.models.tracing import Tree, is_inside
-from vit_jax.system import parallel, runtime
+from vit_jax.system import hardware, parallel, runtime
 
 # A part of a batch should keep a layer's output in cache, and give each product enough rows.
 _CACHED_FLOATS = 110_000
@@ -41,7 +41,7 @@ class Execution:
     micro_batch: int = 2**31  # the most examples that one device takes at a time
     example_size: int = 1  # the numbers in the usual input, which `micro_batch` is for
     fixed_statistics: bool = False  # of BatchNorm, in training
-    cudnn: bool = False
+    cudnn: Mesh | None = None  # the GPUs, if they compute attention through cuDNN
     compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -54,7 +54,10 @@ class Execution:
 
     def apply(self, network: nn.Module, variables: Tree, *inputs: Any, **options: Any) -> Any:
         """Evaluates: `network.apply(variables, *inputs, train=False, **options)`."""
-        with _intercepting(*self._interceptors(self.evaluation_dtype)):
+        # Unless they are told otherwise, GPUs and TPUs round the operands of float32 products.
+        is_exact = self.evaluation_dtype == jnp.float32 and not self.per_device
+        precision = jax.default_matmul_precision("highest" if is_exact else None)
+        with precision, _intercepting(*self._interceptors(self.evaluation_dtype)):
             return network.apply(variables, *inputs, train=False, **options)
 
     def train(
@@ -88,7 +91,7 @@ class Execution:
         elif dtype != jnp.float32:  # the activations take it too
             yield layers.in_dtype(dtype, but=self.layout.head)
         if self.cudnn:
-            yield gpu.intercept
+            yield functools.partial(gpu.intercept, mesh=self.cudnn)
 
 
 def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> Execution:
@@ -102,7 +105,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
     )
     if parallel.platform(mesh) != "cpu":
         cudnn = dtype == "bfloat16" and gpu.has_cudnn_attention(mesh)
-        return dataclasses.replace(execution, evaluation_dtype=execution.dtype, cudnn=cudnn)
+        return dataclasses.replace(execution, cudnn=mesh if cudnn else None)
     if not execution.examples_apart:
         return execution
 
@@ -125,7 +128,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
 
 def _gains_from_bfloat16(card: Card, mesh: Mesh) -> bool:
     if parallel.platform(mesh) != "cpu":
-        return float(getattr(mesh.devices.flat[0], "compute_capability", 8)) >= 8
+        return hardware.has_bfloat16(mesh.devices.flat[0])
     has_instructions = bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_features())
     is_alone = jax.process_count() == 1  # hosts with different CPUs must not choose differently
     return has_instructions and is_alone and card.treats_examples_apart

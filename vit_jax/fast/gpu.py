@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from vit_jax.models.transformer import Attention, Bias, Heads, Mask
 from vit_jax.system import parallel
@@ -15,21 +15,37 @@ from vit_jax.system import parallel
 log = logging.getLogger(__name__)
 
 
-def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+def intercept(call: Callable, args: tuple, kwargs: dict, context: Any, *, mesh: Mesh) -> Any:
     is_attention = isinstance(context.module, Attention) and context.method_name == "attend"
-    return _attend(*args[:3]) if is_attention and _suits(*args) else call(*args, **kwargs)
+    if is_attention and suits(*args) and len(args[0]) % mesh.size == 0:
+        return _attend_on(mesh)(*args[:3])
+    return call(*args, **kwargs)
 
 
-def _suits(
+def suits(
     query: Heads, key: Heads, value: Heads, mask: Mask | None, bias: Bias | None = None
 ) -> bool:
     """cuDNN raises on what it cannot do, such as a mask with an odd length."""
     size, is_plain = query.shape[-1], mask is None and bias is None
-    return is_plain and size % 8 == 0 and size <= 128 and query.shape == key.shape
+    is_half = query.dtype == key.dtype == value.dtype == jnp.bfloat16
+    return is_plain and is_half and size % 8 == 0 and size <= 128 and query.shape == key.shape
+
+
+def _attend_on(mesh: Mesh) -> Callable[..., Heads]:
+    """Each device makes its own call, because XLA does not partition the lengths."""
+    rows = PartitionSpec(parallel.AXIS)
+    return jax.shard_map(_attend, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
 
 def _attend(query: Heads, key: Heads, value: Heads) -> Heads:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    """JAX refuses to train on an odd length, which a class token makes. So one row is padding."""
+    attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    batch, tokens = query.shape[:2]
+    if tokens % 2 == 0:
+        return attend(query, key, value)
+    padded = (jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value))
+    lengths = jnp.full(batch, tokens, jnp.int32)
+    return attend(*padded, query_seq_lengths=lengths, key_value_seq_lengths=lengths)[:, :tokens]
 
 
 @functools.cache
@@ -37,9 +53,9 @@ def has_cudnn_attention(mesh: Mesh) -> bool:
     """Tries it, because support depends on the GPU and on the versions of CUDA and cuDNN."""
     if parallel.platform(mesh) != "gpu":
         return False
-    heads = jax.ShapeDtypeStruct((2, 65, 2, 64), jnp.bfloat16)
+    heads, attend = jax.ShapeDtypeStruct((mesh.size, 65, 2, 64), jnp.bfloat16), _attend_on(mesh)
     try:
-        jax.jit(jax.grad(lambda x: _attend(x, x, x).sum())).lower(heads).compile()
+        jax.jit(jax.grad(lambda x: attend(x, x, x).sum())).lower(heads).compile()
     except Exception as error:
         log.info("cuDNN attention is not available, so XLA's is used: %s", str(error)[:200])
         return False

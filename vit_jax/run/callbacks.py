@@ -11,10 +11,12 @@ import numpy as np
 
 from vit_jax.config.schema import Config
 from vit_jax.data.source import Source
+from vit_jax.run.measuring import Measure
 from vit_jax.run.progress import Progress
+from vit_jax.storage.checkpoints import NotFinite
 from vit_jax.storage.metrics import MetricsWriter, Row
 from vit_jax.storage.run import Run
-from vit_jax.system import allocator, hosts, parallel, terminal
+from vit_jax.system import hosts, parallel
 from vit_jax.system.errors import Interrupted
 from vit_jax.tasks.images import ImageTask
 from vit_jax.tasks.task import Task
@@ -25,13 +27,9 @@ from vit_jax.training.method import Step
 Callback = Callable[[Step], None]  # one with a `close` method has it called, however the loop ends
 Listener = Callable[[int, Row], Any]  # a user's callback
 
-_BAR = "{percentage:3.0f}%|{bar}| {desc}, {remaining} left"
+_FLUSH_SECONDS = 30
 
 log = logging.getLogger(__name__)
-
-
-class Diverged(Exception):
-    """A loss or a weight is NaN or infinite."""
 
 
 def monitors(
@@ -48,63 +46,8 @@ def monitors(
     def wants_row(step: Step) -> bool:
         return step.is_due(config.progress_every) or validate.is_due(step)
 
-    measure = Measure(schedule, config.batch, wants_row, progress)
+    measure = Measure(schedule, task.runner, config.batch, wants_row, progress)
     return [measure, *before_validating, validate, measure.restart]
-
-
-class Measure:
-    """Adds a row with the mean of the metrics and the speed, and moves the progress bar."""
-
-    def __init__(
-        self, schedule: Schedule, batch: int, is_due: Callable[[Step], bool], progress: Progress
-    ) -> None:
-        self._schedule, self._batch, self._is_due, self._progress = (
-            schedule,
-            batch,
-            is_due,
-            progress,
-        )
-        self._mark: tuple[int, float] | None = None  # the step and time that speed is measured from
-        done, total = schedule.flops(progress.step), schedule.flops(schedule.total_steps)
-        self._bar = terminal.progress_bar(
-            "compiling", total, "FLOP", at_once=True, initial=done, bar_format=_BAR
-        )
-
-    def __call__(self, step: Step) -> None:
-        if not self._mark:  # compiling is over
-            allocator.release_freed_memory()
-            self._mark = step.number - 1, time.monotonic()
-            self._bar.unpause()
-        self._progress.pending.append(step.metrics)
-        if self._is_due(step):
-            step.rows.append(self._row(step.number, *self._mark))
-
-    def restart(self, step: Step) -> None:
-        """Leaves the callbacks between `self` and this one out of the speed."""
-        if step.rows:
-            self._mark = step.number, time.monotonic()
-
-    def close(self) -> None:
-        self._bar.close()
-
-    def _row(self, number: int, first: int, since: float) -> Row:
-        pending, schedule = fetch_pending(self._progress), self._schedule
-        means = {
-            name: float(np.mean([x[name] for x in pending if name in x])) for name in pending[-1]
-        }
-        speed = (number - first) * self._batch / (time.monotonic() - since)
-        pending.clear()
-        status = f"loss {means['train_loss']:.3f}, {speed:,.0f} {schedule.unit}/s"
-        self._bar.set_description_str(f"{number}/{schedule.total_steps}, {status}", refresh=False)
-        self._bar.update(schedule.flops(number) - self._bar.n)
-        return {
-            "step": number,
-            **means,
-            "epoch": number * self._batch / schedule.examples,
-            "train_flops": schedule.flops(number),
-            "seconds": self._progress.elapsed(),
-            "examples_per_second": round(speed, 1),
-        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +68,7 @@ class Validate:
         metric, progress = self.task.validation_metric, self.progress
         scores = self.task.validate(step.state.weights, self.source)
         if not np.isfinite(scores["loss"]):
-            raise Diverged
+            raise NotFinite
         score = progress.val_score = scores[metric.name]
         log.info(f"Step {step.number:,}: validation {metric.text(score)}")
         if progress.best_score is None or metric.is_better(score, progress.best_score):
@@ -146,7 +89,7 @@ class Calibrate:
         state = step.state
         logits, _, labels = self.task.calibration_sample(state.weights, self.val)
         if not np.isfinite(logits).all():
-            raise Diverged
+            raise NotFinite
         params = state.weights["params"]
         head = self.task.rescaling(logits, labels).of(
             Head(**jax.tree.map(parallel.to_host, params["head"]))
@@ -160,9 +103,11 @@ class Calibrate:
 class Log:
     """Writes the step's rows, and hands them to the user's callbacks."""
 
-    def __init__(self, run: Run, start: int, listeners: Sequence[Listener]) -> None:
+    def __init__(
+        self, run: Run, start: int, flush_every: int, listeners: Sequence[Listener]
+    ) -> None:
         self._writer = MetricsWriter(run.folder, start) if hosts.is_lead() else None
-        self._listeners = listeners
+        self._flush_every, self._flushed, self._listeners = flush_every, time.monotonic(), listeners
 
     def __call__(self, step: Step) -> None:
         for row in step.rows:
@@ -170,6 +115,14 @@ class Log:
                 self._writer.write(row)
             for listener in self._listeners:
                 listener(row["step"], dict(row))
+        is_old = time.monotonic() > self._flushed + _FLUSH_SECONDS
+        if self._writer and (is_old or step.is_due(self._flush_every)):
+            self._writer.flush()
+            self._flushed = time.monotonic()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
 
 
 class Save:
@@ -179,8 +132,8 @@ class Save:
         self, run: Run, config: Config, progress: Progress, signalled: Callable[[], bool]
     ) -> None:
         self._checkpoints, self._config, self._progress = run.checkpoints, config, progress
-        self._signalled, self._saved_best = signalled, progress.best_step
-        self._prune()
+        self._signalled = signalled
+        self._checkpoints.delete_leftovers()
         self._existing = self._checkpoints.steps()
 
     def __call__(self, step: Step) -> None:
@@ -188,10 +141,8 @@ class Save:
         is_due = (
             step.is_due(self._config.checkpoint_every) or self._progress.best_step == step.number
         )
-        if (stopping or is_due) and step.number not in self._existing:
+        if stopping or is_due:
             self._save(step)
-        if stopping or step.is_last:
-            self._prune()
         if stopping:
             raise Interrupted(f"Stopped and saved at step {step.number:,}.")
 
@@ -204,24 +155,9 @@ class Save:
         return can_ask and hosts.any_of(self._signalled())
 
     def _save(self, step: Step) -> None:
-        fetch_pending(self._progress)
-        weights = jax.tree.leaves(step.state.variables)
-        if not all(np.isfinite(parallel.to_host(x)).all() for x in weights):
-            raise Diverged
-        self._progress.elapsed()
-        self._prune()
-        self._checkpoints.save(
-            step.number, step.state._asdict(), dataclasses.asdict(self._progress)
-        )
-        self._saved_best = self._progress.best_step
-
-    def _prune(self) -> None:
-        self._checkpoints.prune(self._config.keep_checkpoints, {self._saved_best})
-
-
-def fetch_pending(progress: Progress) -> list[dict[str, float]]:
-    """The one place where the loop waits for the device."""
-    progress.pending = jax.tree.map(float, jax.device_get(progress.pending))
-    if not np.isfinite([metrics["train_loss"] for metrics in progress.pending]).all():
-        raise Diverged
-    return progress.pending
+        progress = self._progress
+        if step.number not in self._existing:
+            progress.fetch_pending()
+            progress.elapsed()
+            self._checkpoints.save(step.number, step.state._asdict(), dataclasses.asdict(progress))
+        self._checkpoints.prune(self._config.keep_checkpoints, {progress.best_step})

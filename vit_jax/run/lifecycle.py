@@ -14,10 +14,10 @@ from vit_jax.data.source import Splits
 from vit_jax.inference.analysis import analyse
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree
-from vit_jax.run.callbacks import Callback, Diverged, Listener, Log, Save
+from vit_jax.run.callbacks import Callback, Listener, Log, Save
 from vit_jax.run.profiling import profiled
 from vit_jax.run.progress import Progress
-from vit_jax.storage.checkpoints import Checkpoint
+from vit_jax.storage.checkpoints import Checkpoint, NotFinite
 from vit_jax.storage.formats import Damaged
 from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel
@@ -59,7 +59,8 @@ def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[st
     with run.claimed(job.config, card, data, job.code, precision):
         if job.pins and hosts.is_lead() and not run.pins():
             run.write_pins(job.pins)
-        saved = run.checkpoints.load_newest_whole(method.shapes._asdict())
+        shardings = jax.tree.broadcast(method.shardings, method.shapes)
+        saved = run.checkpoints.load_newest_whole(method.shapes._asdict(), shardings._asdict())
         result = _whole_result(run) if saved and saved.step == method.total_steps else None
         if hosts.any_of(result is None):
             run.reopen(card)
@@ -83,7 +84,7 @@ def fit(job: Job, run: Run, state: TrainState, progress: Progress) -> Iterator[S
             signalled = stack.enter_context(stop_requests())
             callbacks: list[Callback] = [
                 *job.monitors(progress),
-                Log(run, progress.step, job.listeners),
+                Log(run, progress.step, job.config.checkpoint_every, job.listeners),
                 Save(run, job.config, progress, signalled),
             ]
             for callback in callbacks:
@@ -93,7 +94,7 @@ def fit(job: Job, run: Run, state: TrainState, progress: Progress) -> Iterator[S
                 for callback in callbacks:
                     callback(step)
                 yield step
-    except Diverged:
+    except NotFinite:
         raise _divergence(job, run, progress.step) from None
 
 
@@ -109,7 +110,7 @@ def _resume(job: Job, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
     if saved is None or not method.can_resume:
         return method.initial_state(), Progress(probe_score=job.probe_score())
     log.info(f"Resuming from step {saved.step:,}.")
-    return parallel.place(TrainState(**saved.items), method.shardings), Progress(**saved.progress)
+    return TrainState(**saved.items), Progress(**saved.progress)
 
 
 def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[str, Any]:

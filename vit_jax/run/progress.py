@@ -4,6 +4,11 @@ import dataclasses
 import time
 from typing import Any
 
+import jax
+import numpy as np
+
+from vit_jax.storage.checkpoints import NotFinite
+
 
 @dataclasses.dataclass
 class Progress:
@@ -20,6 +25,13 @@ class Progress:
     def start_clock(self, began: float) -> None:
         """This invocation `began` then, by `time.monotonic`."""
         self._origin = began - self.seconds
+
+    def fetch_pending(self) -> list[dict[str, float]]:
+        """The one place where the loop waits for the device."""
+        self.pending = jax.tree.map(float, jax.device_get(self.pending))
+        if not np.isfinite([metrics["train_loss"] for metrics in self.pending]).all():
+            raise NotFinite
+        return self.pending
 
     def elapsed(self) -> float:
         self.seconds = time.monotonic() - self._origin

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import statistics
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,11 @@ import jax
 from vit_jax.config.schema import Config
 from vit_jax.inference.runner import Runner
 from vit_jax.run.lifecycle import Job
+from vit_jax.storage.metrics import read_rows
 from vit_jax.storage.run import Run
-from vit_jax.system import parallel, runtime, terminal
+from vit_jax.system import hardware, parallel, runtime, terminal
+
+_SHARES = ("share_of_peak", "data_wait_share")
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,8 @@ def introduce(job: Job, run: Run) -> None:
         + f"Training  {job.method.describe()}{f', with your {own}' if own else ''}\n"
         f"Workdir   {run.folder}"
     )
+    if warning := hardware.unused_gpu():
+        log.warning(warning)
 
 
 def device_line(config: Config, runner: Runner) -> str:
@@ -45,6 +51,12 @@ def model_line(config: Config, runner: Runner) -> str:
 def conclude(job: Job, result: Mapping[str, Any], workdir: str, is_from_python: bool) -> None:
     """A run whose model or data came from Python cannot be evaluated by the command alone."""
     metric, seconds = job.task.metric, round(result["total_seconds"])
+    if rows := [row for row in read_rows(Run(workdir).folder) if "share_of_peak" in row]:
+        used, waited = (statistics.median(row[name] for row in rows) for name in _SHARES)
+        log.info(
+            f"Training ran at {used:.0%} of the devices' peak rate, and waited for data "
+            f"{waited:.0%} of the time."
+        )
     log.info(
         f"Test {metric.text(result[f'test_{metric.name}'])} on {result['test_examples']:,} "
         f"{job.task.unit}, after {humanfriendly.format_timespan(seconds)}."

@@ -1,8 +1,9 @@
 """Orbax checkpoints, one folder per step, with checksums: Orbax restores damaged data silently.
 
 A checkpoint holds named items that can be read without each other, and a JSON record with every
-array's shape, type and CRC-32. The weights are nested as Flax has them, and other items are flat.
-In version 1 all items were flat, and the optimizer had state for frozen parameters too.
+array's shape, type and checksum. The weights are nested as Flax has them, and other items are flat.
+Up to version 2 the checksum was a CRC-32, which needs the whole array on one host. In version 1
+all items were flat, and the optimizer had state for frozen parameters too.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import itertools
 import json
 import logging
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,20 +19,26 @@ from etils import epath
 
 from vit_jax.data.source import checksum
 from vit_jax.models.tracing import Tree
+from vit_jax.storage import steps as folders
+from vit_jax.storage.checksums import summaries
 from vit_jax.storage.formats import Damaged, by_path, require_version
 from vit_jax.storage.trees import TreeWriter, brief, is_read_error, read_tree
 from vit_jax.system import hosts, parallel
 from vit_jax.system.errors import UserError
 
-FORMAT_VERSION = 2
-_NESTED = ("params", "model_state", "ema")
+FORMAT_VERSION = 3
+_WEIGHTS = ("params", "model_state", "ema")
 
 log = logging.getLogger(__name__)
 
 
+class NotFinite(Exception):
+    """A loss or a weight is NaN or infinite."""
+
+
 class Checkpoint(NamedTuple):
     step: int
-    items: dict[str, Tree]  # of NumPy arrays
+    items: dict[str, Tree]
     progress: dict[str, Any]
 
 
@@ -38,54 +46,87 @@ class Checkpoints:
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
         self._writer: TreeWriter | None = None
+        self._pruning: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        try:  # `exists` would take a read error for an empty folder
-            names = [path.name for path in self.folder.iterdir()]
-        except (FileNotFoundError, NotADirectoryError):
-            names = []
-        return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+        return folders.whole_steps(self.folder)
 
     def save(self, step: int, items: Mapping[str, Tree], progress: Mapping[str, Any]) -> None:
-        """Returns once the arrays are copied. The write goes on until `wait` returns."""
-        flat = {name: by_path(tree) for name, tree in items.items()}
-        record = {
-            "format_version": FORMAT_VERSION,
-            "progress": progress,
-            "arrays": {name: jax.tree.map(_describe, arrays) for name, arrays in flat.items()},
-        }
-        trees = {name: items[name] if name in _NESTED else x for name, x in flat.items() if x}
+        """Returns once each host has copied its shards. The write goes on until `wait` returns."""
+        flat, described = {name: by_path(tree) for name, tree in items.items()}, {}
+        for name, arrays in flat.items():
+            found = summaries(arrays)
+            if name in _WEIGHTS and not all(summary.is_finite for summary in found.values()):
+                raise NotFinite
+            described[name] = {n: _kind(x) | {"sum": found[n].checksum} for n, x in arrays.items()}
+        record = {"format_version": FORMAT_VERSION, "progress": progress, "arrays": described}
+        trees = {name: items[name] if name in _WEIGHTS else x for name, x in flat.items() if x}
+        self.wait()
         with self._reporting_write_errors():
             self._writer = self._writer or TreeWriter()
             self._writer.save(self.folder / str(step), trees, record | {"checksum": _sign(record)})
 
+    def prune(self, latest: int, also: Collection[int | None]) -> None:
+        """In the background, once the last save is whole: deletes all but the `latest` newest steps
+        and `also`."""
+
+        def delete(writer: TreeWriter | None, earlier: Future[None] | None) -> None:
+            if earlier:
+                earlier.result()
+            if writer:
+                writer.wait()
+            if is_lead:
+                folders.delete_old(self.folder, latest, also)
+
+        is_lead, thread = hosts.is_lead(), ThreadPoolExecutor(1, "prune")
+        self._pruning = thread.submit(delete, self._writer, self._pruning)
+        thread.shutdown(wait=False)
+
     def wait(self) -> None:
-        if self._writer:
-            with self._reporting_write_errors():
+        pruning, self._pruning = self._pruning, None
+        with self._reporting_write_errors():
+            if pruning:
+                pruning.result()
+            if self._writer:
                 self._writer.wait()
 
-    def load(self, step: int, templates: Mapping[str, Tree]) -> Checkpoint:
-        """Reads and verifies some items, shaped like `templates`. Only a fault that shows on two
-        reads counts as damage."""
-        with contextlib.suppress(Damaged):
-            return self._load(step, templates)
-        return self._load(step, templates)
+    def delete_leftovers(self) -> None:
+        with hosts.together():  # or the lead could delete a save as another host begins it
+            if hosts.is_lead():
+                folders.delete_leftovers(self.folder)
 
-    def load_newest_whole(self, templates: Mapping[str, Tree]) -> Checkpoint | None:
+    def load(
+        self, step: int, templates: Mapping[str, Tree], shardings: Mapping[str, Tree] | None = None
+    ) -> Checkpoint:
+        """Reads and verifies some items, shaped like `templates`. Only a fault that shows on two
+        reads counts as damage.
+
+        Args:
+          shardings: with them, all hosts must call this, and each reads only its own shards.
+            Without them, the arrays are NumPy's.
+        """
+        with contextlib.suppress(Damaged):
+            return self._load(step, templates, shardings)
+        return self._load(step, templates, shardings)
+
+    def load_newest_whole(
+        self, templates: Mapping[str, Tree], shardings: Mapping[str, Tree]
+    ) -> Checkpoint | None:
         """Like `load`, but sets damaged checkpoints aside until one is whole."""
         found, damaged = None, {}
         with hosts.together():
-            for step in reversed(self.steps()):
-                try:
-                    found = self.load(step, templates)
-                    break
-                except Damaged as error:
-                    damaged[step] = error
-        if len(set(steps := hosts.gathered(found.step if found else 0))) > 1:
-            raise UserError(
-                f"The hosts see different checkpoints in {self.folder}: of the steps {steps}. "
-                "Nothing was changed. Check the shared file system, and start all of them again."
-            )
+            steps = self.steps()
+        for step in [*reversed(steps), 0]:
+            if len(set(seen := hosts.gathered(step))) > 1:
+                raise UserError(
+                    f"The hosts see different checkpoints in {self.folder}: of the steps {seen}. "
+                    "Nothing was changed. Check the shared file system, and start them all again."
+                )
+            try:
+                found = self.load(step, templates, shardings) if step else None
+                break
+            except Damaged as error:
+                damaged[step] = error
         with hosts.together():
             for step, problem in damaged.items() if hosts.is_lead() else ():
                 names = (self.folder / f"{step}.damaged-{n}" for n in itertools.count(1))
@@ -94,38 +135,25 @@ class Checkpoints:
                 log.warning(f"{problem} It is kept as {aside.name}; training goes back before it.")
         return found
 
-    def prune(self, latest: int, also: Collection[int | None]) -> None:
-        """Deletes all but the `latest` newest steps and `also`, and what a crash left behind."""
-        self.wait()
-        with hosts.together():  # or the lead could delete the next save as another host begins it
-            if hosts.is_lead() and self.folder.exists():
-                self._delete(latest, also)
-
-    def _delete(self, latest: int, also: Collection[int | None]) -> None:
-        for step in set(self.steps()[:-latest]) - set(also):
-            # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
-            (self.folder / str(step)).rename(self.folder / f"{step}.deleted")
-        for path in list(self.folder.iterdir()):
-            if path.name.endswith(".deleted") or ".orbax-checkpoint-tmp" in path.name:
-                path.rmtree()
-
-    def _load(self, step: int, templates: Mapping[str, Tree]) -> Checkpoint:
-        path = self.folder / str(step)
-        try:
+    def _load(
+        self, step: int, templates: Mapping[str, Tree], shardings: Mapping[str, Tree] | None
+    ) -> Checkpoint:
+        path, items = self.folder / str(step), {}
+        with _on_all_hosts(path) if shardings else contextlib.nullcontext(), _reading(path):
             record = json.loads((path / "record" / "metadata").read_bytes())
             if record.pop("checksum") != _sign(record):
                 raise ValueError("its record does not match its checksum")
             require_version(record, FORMAT_VERSION, path)
-            items = {name: _read_item(path / name, record, x) for name, x in templates.items()}
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:  # Orbax raises a bare Exception for a truncated file
-            if is_read_error(error):
-                raise UserError(
-                    f"Cannot read the checkpoint {path}: {brief(error)}. Nothing was changed. "
-                    "Check the disk or the connection, and run the command again."
-                ) from None
-            raise Damaged(f"The checkpoint {path} is damaged: {brief(error)}.") from None
+            by_shard = shardings if shardings and record["format_version"] > 2 else {}
+            for name, template in templates.items():
+                items[name] = _read_item(path / name, record, template, by_shard.get(name))
+        for name, tree in items.items():
+            if wrong := _mismatches(by_path(tree), record["arrays"].get(name, {})):
+                raise Damaged(
+                    f"The checkpoint {path} is damaged: {wrong[0]} does not match its checksum."
+                )
+        if shardings and not by_shard:
+            items = parallel.place(items, shardings)
         is_first = record["format_version"] == 1
         return Checkpoint(
             step, items, _migrated(record["notes"]) if is_first else record["progress"]
@@ -143,7 +171,38 @@ class Checkpoints:
             ) from None
 
 
-def _read_item(path: epath.Path, record: dict[str, Any], template: Tree) -> Tree:
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[None]:
+    """Tells a failing disk from damaged data."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception for a truncated file
+        if "RESOURCE_EXHAUSTED" in str(error):  # of a device
+            raise MemoryError from None
+        if is_read_error(error):
+            raise UserError(
+                f"Cannot read the checkpoint {path}: {brief(error)}. Nothing was changed. "
+                "Check the disk or the connection, and run the command again."
+            ) from None
+        raise Damaged(f"The checkpoint {path} is damaged: {brief(error)}.") from None
+
+
+@contextlib.contextmanager
+def _on_all_hosts(path: epath.Path) -> Iterator[None]:
+    """Damage in one host's shards is damage for all."""
+    damage = None
+    with hosts.together():
+        try:
+            yield
+        except Damaged as error:
+            damage = error
+    if hosts.any_of(damage is not None):
+        raise damage or Damaged(f"The checkpoint {path} is damaged in another host's share.")
+
+
+def _read_item(path: epath.Path, record: dict[str, Any], template: Tree, shardings: Tree) -> Tree:
     described, wanted = record["arrays"].get(path.name, {}), by_path(template)
     shapes = {name: tuple(entry["shape"]) for name, entry in described.items()}
     has_spare = record["format_version"] == 1 and path.name == "opt_state"
@@ -154,11 +213,18 @@ def _read_item(path: epath.Path, record: dict[str, Any], template: Tree) -> Tree
                 f"{path} does not belong to this model: {name} is {shapes.get(name, 'missing')} "
                 f"there and {here} here. Use the run's own model, optimizer and files."
             )
-    arrays = read_tree(path, shapes) if wanted else {}
-    for name in wanted:
-        if _describe(arrays[name]) != described[name]:
-            raise ValueError(f"{name} does not match its checksum")
+    arrays = read_tree(path, shapes, by_path(shardings)) if wanted else {}
     return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in wanted])
+
+
+def _mismatches(arrays: dict[str, Any], described: Mapping[str, Any]) -> list[str]:
+    sums = summaries({name: x for name, x in arrays.items() if "sum" in described[name]})
+
+    def describe(name: str) -> dict[str, Any]:
+        check = {"sum": sums[name].checksum} if name in sums else {"crc32": checksum(arrays[name])}
+        return _kind(arrays[name]) | check
+
+    return [name for name in arrays if describe(name) != described[name]]
 
 
 def _migrated(notes: dict[str, Any]) -> dict[str, Any]:
@@ -169,9 +235,8 @@ def _migrated(notes: dict[str, Any]) -> dict[str, Any]:
     return progress | {"pending": pending}
 
 
-def _describe(array: Any) -> dict[str, Any]:
-    values = parallel.to_host(array)
-    return {"shape": list(values.shape), "dtype": values.dtype.name, "crc32": checksum(values)}
+def _kind(array: Any) -> dict[str, Any]:
+    return {"shape": list(array.shape), "dtype": array.dtype.name}
 
 
 def _sign(record: Mapping[str, Any]) -> str:

@@ -27,35 +27,42 @@ class MetricsWriter:
     """Goes on from `step`: later rows are dropped, because training is about to repeat them."""
 
     def __init__(self, folder: epath.Path, step: int) -> None:
-        self._path, self._events = folder / "metrics.jsonl", folder / "tensorboard"
         rows = [row for row in read_rows(folder) if row["step"] <= step]
-        with files.atomic_write(self._path) as file:
-            file.writelines(_line(row) for row in rows)
-        self._events.mkdir(exist_ok=True)
-        for old in list(self._events.glob("events.out.tfevents.*.vit_jax")):
+        self._lines = files.GrowingFile(folder / "metrics.jsonl", b"".join(map(_line, rows)))
+        (folder := folder / "tensorboard").mkdir(exist_ok=True)
+        for old in list(folder.glob("events.out.tfevents.*.vit_jax")):
             old.unlink()
-        self._events /= f"events.out.tfevents.{int(time.time())}.vit_jax"
-        self._add_events(rows, version="brain.Event:2")
+        path = folder / f"events.out.tfevents.{int(time.time())}.vit_jax"
+        self._events = files.GrowingFile(path, _events(rows, version="brain.Event:2"))
 
     def write(self, row: Row) -> None:
-        files.append(self._path, _line(row))
-        self._add_events([row])
+        self._lines.append(_line(row))
+        self._events.append(_events([row]))
 
-    def _add_events(self, rows: list[Row], version: str | None = None) -> None:
-        """Writes at once. tensorboardX's own writer has a thread, which a full disk would kill."""
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
+    def flush(self) -> None:
+        """Only an object store needs this."""
+        self._lines.flush()
+        self._events.flush()
 
-        events = [Event(wall_time=time.time(), file_version=version)] if version else []
-        for row in rows:
-            events.append(Event(wall_time=time.time(), step=row["step"]))
-            for name in row.keys() - {"step"}:
-                if not isinstance(row[name], str):
-                    events[-1].summary.value.add(tag=name, simple_value=row[name])
-        records = (event.SerializeToString() for event in events)
-        parts = (part for data in records for part in (len(data).to_bytes(8, "little"), data))
-        framed = (part + int(masked_crc32c(part)).to_bytes(4, "little") for part in parts)
-        files.append(self._events, b"".join(framed))
+    def close(self) -> None:
+        self._lines.close()
+        self._events.close()
+
+
+def _events(rows: list[Row], version: str | None = None) -> bytes:
+    """tensorboardX's own writer has a thread, which a full disk would kill."""
+    from tensorboardX.proto.event_pb2 import Event
+    from tensorboardX.record_writer import masked_crc32c
+
+    events = [Event(wall_time=time.time(), file_version=version)] if version else []
+    for row in rows:
+        events.append(Event(wall_time=time.time(), step=row["step"]))
+        for name in row.keys() - {"step"}:
+            if not isinstance(row[name], str):
+                events[-1].summary.value.add(tag=name, simple_value=row[name])
+    records = (event.SerializeToString() for event in events)
+    parts = (part for data in records for part in (len(data).to_bytes(8, "little"), data))
+    return b"".join(part + int(masked_crc32c(part)).to_bytes(4, "little") for part in parts)
 
 
 def _line(row: Row) -> bytes:

@@ -29,6 +29,7 @@ from vit_jax.system.errors import UserError
 # Version 1 recorded only the data, which it divided by other rules. Version 2 was not calibrated.
 FORMAT_VERSION = 3
 _PINS_VERSION = 1
+_TRAINED_ON = ("train", "val")
 # These follow from the last checkpoint.
 _DERIVED = ("result.json", "report.html", "inside.safetensors", calibration.FILE)
 _OWN_FILES = (
@@ -241,11 +242,17 @@ class Run:
                 )
             return
         self.record()
-        if self.has_begun() and (changes := _differences(self.config(), config, FREE_FIELDS)):
+        free = FREE_FIELDS | ({"test_split", "val_split"} if self._gets_new_test(config) else set())
+        if self.has_begun() and (changes := _differences(self.config(), config, free)):
             raise UserError(
                 f"{self.folder} holds a run with another config: {changes}. "
                 "Choose another --workdir, or undo the change to resume."
             )
+
+    def _gets_new_test(self, config: Config) -> bool:
+        """Until it is scored, a run may take another test split, if the other two stay the same."""
+        is_open = self.has_begun() and self.result() is None
+        return is_open and self.config().test_split != config.test_split
 
     def changes_in(self, data: Mapping[str, str]) -> str:
         """How some splits' fingerprints differ from those that the run began with, if at all."""
@@ -261,6 +268,10 @@ class Run:
         precision: str,
     ) -> None:
         crc32 = checksum(canonical(as_record(card)))
+        if self._gets_new_test(config) and not self.changes_in({n: data[n] for n in _TRAINED_ON}):
+            record = self.record()
+            record["data"]["test"] = data["test"]
+            files.write_json(self.folder / "run.json", record)
         if not self.has_begun():
             record = {
                 "data": data,

@@ -50,17 +50,32 @@ class TreeWriter:
         self._writer.wait_until_finished()
 
 
-def read_tree(path: epath.Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """Returns the arrays by path, provided that the folder claims exactly these shapes."""
+def read_tree(
+    path: epath.Path, shapes: Mapping[str, tuple[int, ...]], shardings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the arrays by path, provided that the folder claims exactly these shapes.
+
+    Of an array in `shardings`, each host reads only its own shards. The others come as NumPy's.
+    """
     import orbax.checkpoint as ocp
 
     handler = ocp.PyTreeCheckpointHandler()  # unlike a checkpointer, it waits for no other host
     claimed = handler.metadata(path).tree  # Orbax takes memory for whatever this says
     if {name: tuple(entry.shape) for name, entry in by_path(claimed).items()} != shapes:
         raise ValueError("its arrays do not have the sizes in its record")
-    as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), claimed)
-    restored = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
-    return {name: np.asarray(array) for name, array in by_path(restored).items()}
+    how = [
+        ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=shardings[name])
+        if name in shardings
+        else ocp.RestoreArgs(restore_type=np.ndarray)
+        for name in by_path(claimed)
+    ]
+    args = ocp.args.PyTreeRestore(restore_args=_like(claimed, how))
+    restored = by_path(handler.restore(path, args=args))
+    return {name: x if name in shardings else np.asarray(x) for name, x in restored.items()}
+
+
+def _like(tree: Any, leaves: list[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def is_read_error(error: BaseException) -> bool:

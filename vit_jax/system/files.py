@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +15,8 @@ from etils import epath
 
 from vit_jax.system import signals
 from vit_jax.system.errors import UserError
+
+_SECONDS_BETWEEN_UPLOADS = 1.1
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +52,45 @@ def staging_folder(parent: Path) -> Iterator[Path]:
         yield Path(folder.name)
 
 
-def append(path: epath.Path, content: bytes) -> None:
-    """An object store cannot append, so there the file is written anew."""
-    if is_remote(path):
-        path.write_bytes((path.read_bytes() if path.exists() else b"") + content)
-        return
-    with path.open("ab") as file:
-        file.write(content)
+class GrowingFile:
+    """Starts a file anew, and appends to it. An object store cannot append, and takes one write of
+    an object per second: so there the content waits for `flush`, which uploads in the background.
+    """
+
+    def __init__(self, path: epath.Path, content: bytes) -> None:
+        self._path, self._content = path, bytearray(content)
+        self._uploader = ThreadPoolExecutor(1, "upload") if is_remote(path) else None
+        self._uploads, self._uploaded = list[Future[None]](), (-1, 0.0)  # the length and the time
+        if self._uploader:
+            self.flush()
+        else:
+            with atomic_write(path) as file:
+                file.write(content)
+
+    def append(self, content: bytes) -> None:
+        if self._uploader:
+            self._content += content
+            return
+        with self._path.open("ab") as file:
+            file.write(content)
+
+    def flush(self) -> None:
+        while self._uploads and self._uploads[0].done():
+            self._uploads.pop(0).result()
+        if self._uploader:
+            self._uploads.append(self._uploader.submit(self._upload))
+
+    def close(self) -> None:
+        self.flush()
+        for upload in self._uploads:
+            upload.result()
+
+    def _upload(self) -> None:
+        length, when = self._uploaded
+        if len(self._content) > length:
+            time.sleep(max(0, when + _SECONDS_BETWEEN_UPLOADS - time.monotonic()))
+            self._path.write_bytes(content := bytes(self._content))
+            self._uploaded = len(content), time.monotonic()
 
 
 def decode_text(content: bytes, origin: object) -> str:

@@ -84,6 +84,21 @@ def together() -> Iterator[None]:
             raise UserError(text)
 
 
+def _gpus_of_slurm_task() -> list[int] | None:
+    """An equal share of the node's. JAX alone would take one, whatever the number of tasks."""
+    get = os.environ.get
+    visible = get("CUDA_VISIBLE_DEVICES") or get("ROCR_VISIBLE_DEVICES")
+    if not visible or get("SLURM_LOCALID") is None or get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    gpus = list(range(len(visible.split(","))))
+    tasks = -(-int(get("SLURM_NTASKS", 1)) // int(get("SLURM_STEP_NUM_NODES", 1)))
+    is_bound = get("SLURM_GPUS_PER_TASK") or "gpu" in get("SLURM_TRES_PER_TASK", "")
+    if is_bound or len(gpus) < tasks:  # Slurm shows each task only its own
+        return gpus
+    share = len(gpus) // tasks
+    return gpus[int(get("SLURM_LOCALID", 0)) * share :][:share]
+
+
 def _connect(
     cluster: str | None, coordinator: str | None, count: int | None, index: int | None
 ) -> None:
@@ -103,6 +118,7 @@ def _connect(
             coordinator,
             count,
             index,
+            local_device_ids=_gpus_of_slurm_task() if cluster else None,
             cluster_detection_method=None if cluster == "auto" else cluster or "deactivate",
             coordinator_bind_address=coordinator if host in _LOOPBACK else None,
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,

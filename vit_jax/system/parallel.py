@@ -27,6 +27,10 @@ def make_mesh(batch: int | None = None) -> Mesh:
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
+def one_device() -> Mesh:
+    return Mesh(np.array(jax.local_devices()[:1]), (AXIS,), axis_types=(AxisType.Auto,))
+
+
 def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
 
@@ -44,7 +48,7 @@ def by_example(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(AXIS))
 
 
-def shardings(mesh: Mesh, tree: Any, sharding: str) -> Any:
+def shardings(mesh: Any, tree: Any, sharding: str) -> Any:
     """For weights and optimizer state. `data` copies them to every device. `fsdp` cuts each matrix
     along the longest axis that the devices divide; vectors are too small to be worth it."""
 

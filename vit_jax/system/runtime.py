@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import humanfriendly
+import loky
 import platformdirs
 from tqdm import tqdm
 
@@ -25,8 +27,8 @@ def cache_dir() -> Path:
 
 
 def cores() -> int:
-    """How many this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many this process may use, by its affinity and its container's quota."""
+    return loky.cpu_count()
 
 
 @functools.cache
@@ -50,9 +52,15 @@ def configure() -> None:
     """Turns on the compilation cache and the CPU tuning, leaving alone what the user has set."""
     import jax
 
-    allocator.keep_freed_memory()
+    if not _may_use_accelerator():  # there, its single arena would only hold the decoders up
+        allocator.keep_freed_memory()
     _quieten_libraries()
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    has_own_cache = jax.config.jax_compilation_cache_dir is not None  # type: ignore[attr-defined]
+    # Only the first host writes the cache, and a step from it deadlocks with one that another host
+    # compiles. On accelerators, a folder that the user names is taken to be shared.
+    if jax.distributed.is_initialized() and not (has_own_cache and _may_use_accelerator()):
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif not has_own_cache:
         with contextlib.suppress(OSError):  # a read-only home only costs compilation time
             folder = cache_dir() / "compiled"
             folder.mkdir(parents=True, exist_ok=True)
@@ -61,9 +69,6 @@ def configure() -> None:
     if jax.config.jax_num_cpu_devices < 0 and not devices_are_chosen():  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # the caller has started JAX already
             jax.config.update("jax_num_cpu_devices", _cpu_devices())
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
-        # A step from the cache on one host deadlocks with a freshly compiled one on another.
-        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def devices_are_chosen() -> bool:
@@ -117,6 +122,12 @@ def _quieten_libraries() -> None:
         logging.getLogger(name).addFilter(is_from_elsewhere)
     # Pillow warns from 89 megapixels on; `formats.MAX_PIXELS` takes the place of that warning.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def _may_use_accelerator() -> bool:
+    """Tells without starting JAX, whose threads would choose their memory arenas."""
+    has_plugin = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    return has_plugin and os.environ.get("JAX_PLATFORMS") != "cpu"
 
 
 def _cpu_devices() -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self, TypeVar
 
@@ -139,8 +140,9 @@ class GradientDescent:
             trainer.objective.frozen_weights(), parallel.replicated(trainer.mesh)
         )
         for number in range(start + 1, self.total_steps + 1):
-            state, metrics = trainer.step(state, frozen, next(batches))
-            yield Step(number, number == self.total_steps, state, metrics)
+            asked, batch, received = time.monotonic(), next(batches), time.monotonic()
+            state, metrics = trainer.step(state, frozen, batch)
+            yield Step(number, number == self.total_steps, state, metrics, [], (asked, received))
 
     def result(self) -> dict[str, Any]:
         return {"train_flops": self.feed.flops(self.total_steps)}

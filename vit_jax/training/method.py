@@ -17,6 +17,7 @@ class Step:
     state: TrainState
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # still on the device
     rows: list[Row] = dataclasses.field(default_factory=list)  # to be logged
+    fetched: tuple[float, float] = (0, 0)  # when its batch was asked for, and when it came
 
     def is_due(self, every: int) -> bool:
         """The last step always is."""

@@ -1,6 +1,6 @@
 """ONNX. `translation.py` turns the jaxpr of the model's own code into a graph.
 
-jax2onnx would do that, but it needs an Orbax that is too old for today's JAX.
+jax2onnx would do that, but its version 0.17.1 holds Orbax below 0.11.37 for all who install it.
 """
 
 import json

@@ -1,0 +1,321 @@
+"""Parquet, WebDataset and ArrayRecord shards, written here with their own libraries."""
+
+import hashlib
+import http.server
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import tracemalloc
+from pathlib import PurePath
+
+import numpy as np
+import psutil
+import pyarrow.parquet
+import pytest
+from PIL import Image
+
+from tests.helpers import ROOT, TINY, assert_identical, first_devices, rows
+from vit_jax import UserError
+from vit_jax.config.schema import Config
+from vit_jax.data import decoders
+from vit_jax.data.catalog import open_dataset
+from vit_jax.data.loader import ImageLoader, Order
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.shards import naming
+from vit_jax.storage.run import Run
+from vit_jax.system import parallel
+
+pytestmark = pytest.mark.usefixtures("data_dir")
+NAMES = ["night", "day"]
+
+
+def _png(n, side=14):
+    noise = np.random.default_rng(n).integers(0, 60, (side, side, 3), np.uint8)
+    Image.fromarray(noise + 170 * (n % 2)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _examples(numbers, label=lambda n: n % 2):
+    return [(_png(n), label(n)) for n in numbers]
+
+
+def _parquet(path, examples, names=NAMES, **more):
+    pictures, labels = zip(*examples, strict=True)
+    images = [{"bytes": picture, "path": None} for picture in pictures]
+    table = pyarrow.table({"img": images, "label": labels, **more})
+    features = {"img": {"_type": "Image"}, "label": {"names": names, "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if names else None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(table.replace_schema_metadata(metadata), path, row_group_size=7)
+    return path
+
+
+def _tar(path, examples, label=lambda x: {"cls": f"{x}\n"}):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as tar:
+        for n, (picture, number) in enumerate(examples):
+            texts = {suffix: text.encode() for suffix, text in label(number).items()}
+            for suffix, content in {**texts, "PNG": picture}.items():
+                member = tarfile.TarInfo(f"./v1.0/{n}.{suffix}")
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def _records(path, examples):
+    from array_record.python.array_record_module import ArrayRecordWriter
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = ArrayRecordWriter(str(path), "group_size:1")
+    for picture, label in examples:
+        example = tf_example_pb2.Example()
+        example.features.feature["image/encoded"].bytes_list.value.append(picture)
+        example.features.feature["image/class/label"].int64_list.value.append(label)
+        example.features.feature["image/height"].int64_list.value.append(14)
+        writer.write(example.SerializeToString())
+    writer.close()
+    return path
+
+
+def _json_tar(path, examples):
+    return _tar(path, examples, lambda x: {"json": json.dumps({"width": 14, "label": x})})
+
+
+FORMS = {
+    "data/{split}-0000{n}-of-0000{count}.parquet": _parquet,
+    "sky-{split}-000{n}.tar": _tar,
+    "{split}/00{n}.tar.gz": _json_tar,
+    "sky-{split}.array_record-0000{n}-of-0000{count}": _records,
+}
+
+
+def _write(folder, form):
+    splits = {"train": [range(20), range(20, 40)], "val": [range(40, 49)]}
+    paths = [
+        FORMS[form](folder / form.format(split=split, n=n, count=len(parts)), _examples(numbers))
+        for split, parts in splits.items()
+        for n, numbers in enumerate(parts)
+    ]
+    if "parquet" not in form:
+        (folder / "classes.txt").write_text("night\r\nday\r\n\r\n", "utf-8-sig")
+    return paths
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("form", FORMS)
+def test_any_example_is_read_by_its_number(form, tmp_path):
+    _write(tmp_path / "sky", form)
+    for _ in ("new", "from its notes"):
+        dataset, wanted = open_dataset(str(tmp_path / "sky")), np.array([39, 0, 21, 0, 7])
+        assert (dataset.class_names, dataset.image_shape) == (tuple(NAMES), (14, 14, 3))
+        assert set(dataset.split_names) == {"train", "validation"}
+        pictures, labels = dataset.split("train").read(wanted)
+        assert list(zip(pictures, labels, strict=True)) == _examples(wanted.tolist())
+        assert len(dataset.split("validation[:50%]")) == 4
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kept", [0, 0.3, 0.5, 0.6])
+def test_a_cut_off_shard_is_named_before_training(form, kept, tmp_path, cli):
+    path = _write(tmp_path / "sky", form)[1]
+    size = len(path.read_bytes().rstrip(b"\0"))
+    os.truncate(
+        path, 2048 * 5 if kept == 0.5 and path.suffix == ".tar" else int(kept * min(size, 9000))
+    )
+    flags = [f"--config.dataset={tmp_path}/sky", f"--workdir={tmp_path}/run"]
+    status, _, error = cli(f"--config={TINY}", *flags)
+    assert status == 1 and f"{path} is cut off" in error and not (tmp_path / "run").exists()
+
+
+def test_splits_and_gaps_are_told_by_names():
+    def splits(*names):
+        found = naming.by_split("it", map(PurePath, names))
+        return {split: list(map(str, paths)) for split, paths in found.items()}
+
+    assert splits("a-10.tar", "a-9.tar") == {"train": ["a-9.tar", "a-10.tar"]}
+    assert list(splits("x/Valid/0.parquet", "x/train/0.parquet")) == ["validation", "train"]
+    assert list(splits("extra-0-of-1.parquet", "train-1-of-1.parquet")) == ["extra", "train"]
+    assert splits("train-00000-of-00001-0123456789abcdef.parquet")
+    refused = {
+        "lacks d/train-01-of-02.parquet": ["d/train-00-of-02.parquet"],
+        "two series": ["train-0-of-1.parquet", "train-0-of-2.parquet", "train-1-of-2.parquet"],
+        "in big/ and another in small/": ["big/train-0.tar", "small/train-0.tar"],
+        "both Parquet and WebDataset": ["train-0.tar", "test-0.parquet"],
+    }
+    for message, names in refused.items():
+        with pytest.raises(UserError, match=message):
+            splits(*names)
+
+
+def test_labels_by_name_and_what_is_left_out(tmp_path, cli):
+    examples = _examples(range(6), lambda n: ["Cat", "dog", "cat", "cat", None, "dog"][n])
+    _parquet(tmp_path / "a" / "train.parquet", [*examples, (b"no picture", "cat")], None)
+    _parquet(tmp_path / "a" / "test.parquet", _examples(range(3), lambda n: -1), None)
+    dataset = open_dataset(str(tmp_path / "a"))
+    assert (dataset.class_names, dataset.split_names) == (("cat", "dog"), ("train",))
+    assert dataset.split("train").read(np.arange(5))[1].tolist() == [0, 1, 0, 0, 1]
+    log = cli(f"--config={TINY}", f"--config.dataset={tmp_path}/a", f"--workdir={tmp_path}/r")[2]
+    assert "row 7 of train.parquet" in log and "want of a label: 1 image" in log
+    assert "holds shards" in cli("check-data", tmp_path / "a")[2]
+
+
+def test_one_of_several_labels_is_chosen_by_a_flag(tmp_path):
+    table = {
+        "image": [_png(0), _png(1)],
+        "fine_label": [7, 9],
+        "coarse_label": [0, 1],
+        "id": [1, 2],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(table), path := tmp_path / "all.parquet")
+    with pytest.raises(UserError, match=r"fine_label, coarse_label\. Choose with --config.label_c"):
+        open_dataset(str(path))
+    assert open_dataset(str(path), Config(label_columns=("Fine_Label",))).class_names == ("7", "9")
+    (tmp_path / "classes.txt").write_text("a\nb\n")
+    with pytest.raises(UserError, match="has the label 9, but"):
+        open_dataset(str(path), Config(label_columns=(2,)))
+
+
+def test_archives_beside_photos_are_not_shards(colours, tmp_path):
+    (tmp_path / "photos").symlink_to(colours)
+    _tar(tmp_path / "train-2024.tar", _examples([0]))
+    assert open_dataset(str(tmp_path)).class_names == ("ant", "bee", "cow")
+
+
+def test_memory_holds_no_pictures(tmp_path):
+    examples, held = [(_png(n, 100), n % 2) for n in range(20)], []
+    for count in (1, 2, 20):  # the first imports what is needed
+        for n in range(count):
+            _parquet(tmp_path / str(count) / f"train-{n}.parquet", examples)
+        tracemalloc.start()
+        source = open_dataset(str(tmp_path / str(count))).split("train")
+        source.read(np.arange(0, len(source), count))
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert held[2] - held[1] < 0.05 * 18 * sum(len(picture) for picture, _ in examples)
+
+
+def _batches(source, start, count=3):
+    loader = ImageLoader(source, Preprocessing(8, 8, (0,) * 3, (1,) * 3), first_devices(1))
+    batches = loader.shuffled(Order(len(source), 36, 0), start, 0.5)
+    return [next(batches) for _ in range(count)]
+
+
+def test_processes_give_the_batches_that_threads_do(tmp_path, monkeypatch):
+    _write(tmp_path / "sky", "sky-{split}.array_record-0000{n}-of-0000{count}")
+    source = open_dataset(str(tmp_path / "sky")).split("train")
+    expected = _batches(source, 0, 5)[2:]
+    monkeypatch.setenv(decoders.VARIABLE, "2")
+    monkeypatch.setattr("vit_jax.data.preprocessing.decoders", None)
+    assert_identical(_batches(source, 2), expected)
+
+
+def test_processes_are_for_large_hosts_and_encoded_pictures(tmp_path, monkeypatch):
+    _write(tmp_path / "sky", "sky-{split}-000{n}.tar")
+    source = open_dataset(str(tmp_path / "sky")).split("train")
+    pixels = open_dataset("fashion_mnist_sample").split("test")
+    monkeypatch.setattr("vit_jax.system.runtime.cores", lambda: 64)
+    cases = [(source, 1, True), (source, 1, False), (pixels, 1, True), (source, 2**50, True)]
+    assert [decoders.process_count(*case) for case in cases] == [62, 0, 0, 0]
+
+
+def test_a_host_reads_only_its_share(tmp_path, monkeypatch):
+    _write(tmp_path / "sky", "sky-{split}-000{n}.tar")
+    source = open_dataset(str(tmp_path / "sky")).split("train")
+    (whole,) = _batches(source, 0, 1)
+    asked, read = [], source.read
+    monkeypatch.setattr(source, "read", lambda indices: asked.append(len(indices)) or read(indices))
+    monkeypatch.setattr(parallel, "own_rows", lambda rows: np.split(rows, 4)[1])
+    assert_identical(_batches(source, 0, 1)[0].inputs, whole.inputs[9:18])
+    assert set(asked) == {9}
+
+
+def test_a_script_with_decoder_processes_stops_and_resumes_exactly(tmp_path, cli):
+    _write(tmp_path / "sky", next(iter(FORMS)))
+    flags = [f"--config={TINY}", f"--config.dataset={tmp_path}/sky", "--config.test_split=None"]
+    flags += ["--config.augment.resized_crop=0.5", "--config.total_steps=400"]
+    flags += ["--config.eval_every=0", "--config.checkpoint_every=50"]
+    (script := tmp_path / "unguarded.py").write_text(
+        "import sys, vit_jax.main\nprint('began', flush=True)\nsys.exit(vit_jax.main.main())"
+    )
+    env = os.environ | {decoders.VARIABLE: "2", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, script, *flags, f"--workdir={tmp_path}/a"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:
+        while not Run(tmp_path / "a").checkpoints.steps() and process.poll() is None:
+            time.sleep(0.02)
+        children = psutil.Process(process.pid).children()
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal sends it
+        out, log = process.communicate(timeout=120)
+    assert (process.returncode, out) == (75, "began\n") and "Traceback" not in log, log
+    assert len(children) >= 2
+    for name in "ab":
+        assert cli(*flags, f"--workdir={tmp_path}/{name}")[0] == 0
+    assert_identical(*([row["train_loss"] for row in rows(tmp_path / name)] for name in "ab"))
+    assert Run(tmp_path / "a").result()["test_accuracy"] == 1
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """The part of the Hub's API that a download needs, for the dataset `me/sky`."""
+    home, fetched, commit = tmp_path / "served", [], "c" * 40
+    _write(home / "small", next(iter(FORMS)))
+    _write(home / "large", next(iter(FORMS)))
+    content = {str(x.relative_to(home)): x.read_bytes() for x in home.rglob("*.parquet")}
+    digests = {name: hashlib.sha1(data).hexdigest() for name, data in content.items()}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            tree = [
+                {"type": "file", "path": x, "size": len(content[x]), "oid": digests[x]}
+                for x in content
+            ]
+            info = {"id": "me/sky", "sha": commit, "siblings": [{"rfilename": x} for x in content]}
+            body = content.get(name) or json.dumps(tree if "/tree/" in self.path else info).encode()
+            body = body if "me/sky" in self.path else b"{}"
+            self.send_response(200 if "me/sky" in self.path else 401)
+            headers = {"Content-Length": len(body), "X-Repo-Commit": commit}
+            for header, value in (headers | {"ETag": digests.get(name, "x")}).items():
+                self.send_header(header, str(value))
+            self.end_headers()
+            return name, body
+
+        def do_GET(self):
+            name, body = self.do_HEAD()
+            fetched.extend([name] if name else [])
+            self.wfile.write(body)
+
+        def log_message(self, *args):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", fetched
+        server.shutdown()
+
+
+def test_a_dataset_comes_from_the_hub_and_then_from_its_cache(hub, tmp_path, monkeypatch):
+    from huggingface_hub import constants, hf_api
+
+    address, fetched = hub
+    settings = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "hf")}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    refused = {"me/sky": "in large/data/ and another", "me/sky/none": "no Parquet", "me/x": "gated"}
+    for name, message in refused.items():
+        with pytest.raises(UserError, match=message):
+            open_dataset(f"hf:{name}")
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        dataset = open_dataset("hf:me/sky/small")
+        assert (dataset.class_names, len(dataset.split("train"))) == (tuple(NAMES), 40)
+        assert len(fetched) == 3 and all(name.startswith("small/") for name in fetched)

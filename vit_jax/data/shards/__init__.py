@@ -1,0 +1,1 @@
+"""Large datasets in shards: Hugging Face's Parquet, WebDataset's tar files, and ArrayRecord."""

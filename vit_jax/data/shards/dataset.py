@@ -1,0 +1,148 @@
+"""A folder of shards as a dataset. Memory holds a few numbers per example, and no picture."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vit_jax.config.schema import Config
+from vit_jax.data.decoding import Named
+from vit_jax.data.own import names
+from vit_jax.data.own.listing import Refusal
+from vit_jax.data.preprocessing import decoders
+from vit_jax.data.shards import naming
+from vit_jax.data.shards.examples import Fields
+from vit_jax.data.shards.index import Shard, open_shard
+from vit_jax.data.source import Dataset, Unlabelled, checksum, sliced
+from vit_jax.system import files, terminal
+
+NAME_FILES = ("classes.txt", "classnames.txt", "class_names.txt", "labels.txt", "*.labels.txt")
+
+log = logging.getLogger(__name__)
+
+
+class ShardSource:
+    def __init__(self, shards: Sequence[Shard], numbers: Mapping[str, int]) -> None:
+        """`numbers` has the class of each label as it is written."""
+        self._shards = shards = [shard for shard in shards if len(shard.places)]
+        self._starts = np.cumsum([0, *(len(shard.places) for shard in shards)])
+        classes = (np.array([numbers[x] for x in shard.labels], np.int32) for shard in shards)
+        self._labels = np.concatenate(
+            [each[shard.places["label"]] for each, shard in zip(classes, shards, strict=True)]
+        )
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def read(self, indices: np.ndarray) -> tuple[list[Named], np.ndarray]:
+        owners, found = np.searchsorted(self._starts, indices, "right") - 1, {}
+        for owner in np.unique(owners):
+            shard, wanted = self._shards[owner], np.unique(indices[owners == owner])
+            places = shard.places[wanted - self._starts[owner]]
+            contents = shard.read(places["position"].tolist(), places["size"].tolist())
+            for index, content in zip(wanted.tolist(), contents, strict=True):
+                found[index] = Named(content)
+                found[index].name = f"picture {index - self._starts[owner]:,} of {shard.path}"
+        return [found[index] for index in indices.tolist()], self._labels[indices]
+
+    def fingerprint(self) -> str:
+        return checksum(np.array([shard.crc32 for shard in self._shards], np.uint32), self._labels)
+
+
+def open_shards(origin: str, root: Path, paths: Sequence[Path], config: Config) -> Dataset:
+    """Checks every shard, so that a damaged one is named before training starts."""
+    root = root if root.is_dir() else root.parent
+    layout = naming.by_split(origin, [path.relative_to(root) for path in paths])
+    opened = _opened(paths, _fields(config))
+    splits = {name: [opened[root / path] for path in each] for name, each in layout.items()}
+    shards = [shard for each in splits.values() for shard in each]
+    counts = {name: sum(len(shard.places) for shard in each) for name, each in splits.items()}
+    _report_left_out([x for name, each in splits.items() if counts[name] for x in each] or shards)
+    if not any(counts.values()):
+        raise Refusal(
+            f"{origin} holds no picture with a class. Shards need each picture's own bytes, and a "
+            "whole number or a name as its label; --config.label_columns chooses the field."
+        )
+    class_names, numbers = _classes(origin, root, shards)
+
+    @functools.cache
+    def split(name: str) -> ShardSource:
+        if not counts[name]:
+            raise Unlabelled(f"The {name} split of {origin}")
+        return ShardSource(splits[name], numbers)
+
+    sizes = ", ".join(f"{count:,} in {name}" for name, count in counts.items())
+    log.info(
+        terminal.printable(
+            f"Found {names.counted(len(shards), f'{naming.kind_of(paths[0])} shard')}, with images "
+            f"of {names.counted(len(class_names), 'class')} ({names.some(class_names)}): {sizes}."
+        )
+    )
+    shapes = {tuple(shape) for shard in shards for shape in shard.shapes}
+    return Dataset(
+        class_names,
+        shapes.pop() if len(shapes) == 1 else None,  # type: ignore[arg-type]
+        tuple(splits),
+        sliced({name: functools.partial(split, name) for name in splits}),
+        config.intensity_range,
+    ).without_unlabelled_test()
+
+
+def _fields(config: Config) -> Fields:
+    label, *more = config.label_columns or (None,)
+    if more or config.split_column or config.group_column:
+        raise Refusal(
+            "Shards have one label for each picture, and their names give the splits. Give one of "
+            "config.label_columns, and no split_column or group_column."
+        )
+    return Fields(config.path_column, label)
+
+
+def _opened(paths: Sequence[Path], fields: Fields) -> dict[Path, Shard]:
+    opened = {}
+    with terminal.progress_bar("Checking", len(paths), " shards") as bar:
+        for shard in decoders().map(functools.partial(open_shard, fields=fields), paths):
+            opened[shard.path] = shard
+            bar.update()
+    return opened
+
+
+def _report_left_out(shards: Sequence[Shard]) -> None:
+    if unreadable := [reason for shard in shards for reason in shard.left_out]:
+        log.warning(terminal.printable(f"Left out, being unreadable: {names.some(unreadable)}."))
+    if count := sum(shard.unlabelled for shard in shards):
+        log.warning(f"Left out, for want of a label: {names.counted(count, 'image')}.")
+
+
+def _classes(
+    origin: str, root: Path, shards: Sequence[Shard]
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """Their names, and the number of each label as it is written."""
+    written = {label for shard in shards for label in shard.labels}
+    lists = {tuple(shard.class_names): shard.path for shard in shards if shard.class_names}
+    lists = lists or _listed_names({root, *(shard.path.parent for shard in shards)})
+    if not lists or not all(label.isdecimal() for label in written):
+        spelling = names.usual_spellings(written)
+        found = {name: n for n, name in enumerate(names.natural_order(set(spelling.values())))}
+        return tuple(found), {label: found[spelling[label]] for label in written}
+    (listed, source), *others = lists.items()
+    if others:
+        raise Refusal(f"{source} and {others[0][1]} name different classes. Remove one of them.")
+    if (highest := max(map(int, written))) >= len(listed):
+        raise Refusal(
+            f"{origin} has the label {highest}, but {source} names only {len(listed):,} classes. "
+            "It needs a name for each label from 0 up."
+        )
+    return listed, {label: int(label) for label in written}
+
+
+def _listed_names(folders: set[Path]) -> dict[tuple[str, ...], Path]:
+    """From files with a name on each line."""
+    paths = [path for x in sorted(folders) for name in NAME_FILES for path in x.glob(name)]
+    lines = (files.decode_text(path.read_bytes(), path).splitlines() for path in paths)
+    return {
+        tuple(filter(None, map(str.strip, each))): path
+        for each, path in zip(lines, paths, strict=True)
+    }

@@ -1,0 +1,122 @@
+"""Goes through a shard once, and notes each picture's label and place. Then any can be read alone.
+
+The notes are kept in the data folder, with a copy of the pictures if the shard cannot be read at
+random. Both can be deleted at any time.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import filelock
+import numpy as np
+
+from vit_jax.data import formats
+from vit_jax.data.decoding import Unreadable, as_unreadable
+from vit_jax.data.download import data_dir
+from vit_jax.data.own import names
+from vit_jax.data.own.listing import Refusal
+from vit_jax.data.shards import array_record, parquet, webdataset
+from vit_jax.data.shards.examples import Fields
+from vit_jax.data.shards.naming import kind_of
+from vit_jax.system import files
+
+_READERS = {"Parquet": parquet, "WebDataset": webdataset, "ArrayRecord": array_record}
+_VERSION = 1  # of the notes; another makes them anew
+_PLACE = np.dtype([("position", np.int64), ("size", np.uint32), ("label", np.int32)])
+
+Read = Callable[[Sequence[int], Sequence[int]], list[bytes]]  # takes positions and sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    path: Path
+    read: Read
+    places: np.ndarray  # a row for each usable example; its label is a number in `labels`
+    labels: list[str]  # as they are written
+    class_names: list[str]  # for labels that are numbers, if the shard tells
+    shapes: list[list[int]]  # of the pictures; at most two
+    left_out: list[str]  # unreadable examples, with the reasons
+    unlabelled: int
+    crc32: int  # of the usable pictures
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slices:
+    path: Path
+
+    def __call__(self, positions: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
+        found = []
+        with self.path.open("rb", buffering=0) as file:
+            for position, size in zip(positions, sizes, strict=True):
+                file.seek(position)
+                found.append(file.read(size))
+        return found
+
+
+def open_shard(path: Path, fields: Fields) -> Shard:
+    status = path.stat()
+    identity = _VERSION, path.resolve(), status.st_size, status.st_mtime_ns, fields
+    home = data_dir() / "shards" / hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+    notes, copy = home.with_suffix(".npz"), home.with_suffix(".pictures")
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(home.with_suffix(".lock")):  # hosts that share the folder take turns
+        if (found := _stored(notes, copy)) is None:
+            with files.atomic_write(files.resolve(copy)) as pictures:
+                found = _scanned(path, fields, pictures)
+                found["copied"] = np.array(pictures.tell())
+            with files.atomic_write(files.resolve(notes)) as file:
+                np.savez(file, **found)
+    read: Read = _Slices(copy if found.pop("copied") else path)
+    if kind_of(path) == "ArrayRecord":
+        read = array_record.Pictures(path, fields)
+    return Shard(path, read, found.pop("places"), **{n: x.tolist() for n, x in found.items()})
+
+
+def _stored(notes: Path, copy: Path) -> dict[str, Any] | None:
+    with contextlib.suppress(Exception), np.load(notes) as file:  # damage shows in many ways
+        if copy.stat().st_size == file["copied"]:
+            return dict(file)
+    return None
+
+
+def _scanned(path: Path, fields: Fields, copy: IO[bytes]) -> dict[str, Any]:
+    reader: Any = _READERS[str(kind_of(path))]
+    places, labels, shapes = [], dict[str, int](), set[tuple[int, ...]]()
+    left_out, unlabelled, crc32 = [], 0, 0
+    try:
+        class_names = reader.class_names(path, fields)
+        for name, picture, label, position in reader.examples(path, fields):
+            if (text := names.whole_number(str(label).strip())) in ("None", "", "-1"):
+                unlabelled += 1
+                continue
+            try:
+                with as_unreadable(picture):
+                    shapes.add(formats.shape_of(io.BytesIO(picture or b"")))
+            except Unreadable as error:
+                left_out.append(f"{name} of {path.name} ({error.reason})")
+                continue
+            if position is None:
+                position = copy.tell()
+                copy.write(picture)
+            places.append((position, len(picture), labels.setdefault(text, len(labels))))
+            crc32 = zlib.crc32(picture, crc32)
+    except Refusal as error:
+        raise Refusal(f"Cannot use {path}: {error}.") from None
+    except Exception as error:  # each library has errors of its own for a damaged file
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        problem = " ".join(str(error).split())[:120].rstrip(".")
+        raise Refusal(
+            f"{path} is cut off, damaged or not {kind_of(path)} ({problem}). Download it again."
+        ) from None
+    found = {
+        **{"labels": list(labels), "class_names": class_names, "shapes": sorted(shapes)[:2]},
+        **{"left_out": left_out, "unlabelled": unlabelled, "crc32": crc32},
+    }
+    return {"places": np.array(places, _PLACE), **{n: np.array(x) for n, x in found.items()}}

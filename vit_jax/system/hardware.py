@@ -1,0 +1,118 @@
+"""What accelerators can do, from their makers' data sheets, and what a device is measured to do."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import re
+import subprocess
+import timeit
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from vit_jax.system.errors import UserError, suggestion
+
+_OLDEST_FOR_CUDA_13 = 580, 7.5  # the driver, and the compute capability
+
+
+@dataclasses.dataclass(frozen=True)
+class Accelerator:
+    """One device, as JAX counts them: a TPU v2 or v3 chip is two."""
+
+    name: str
+    platform: str
+    gigabytes: int
+    teraflops: float  # of dense products in bfloat16; or in float32, where it has no bfloat16
+    kind: str  # a pattern for JAX's `device_kind`
+    has_bfloat16: bool = True
+
+    @property
+    def usable_bytes(self) -> int:
+        """By default, JAX takes three quarters of a GPU's memory."""
+        return int(self.gigabytes * 1e9 * (0.75 if self.platform == "gpu" else 1))
+
+
+ACCELERATORS = (
+    Accelerator("T4", "gpu", 16, 8.1, r"\bT4\b", has_bfloat16=False),
+    Accelerator("V100", "gpu", 16, 15.7, r"V100", has_bfloat16=False),
+    Accelerator("L4", "gpu", 24, 121, r"\bL4\b"),
+    Accelerator("A10", "gpu", 24, 125, r"\bA10\b"),
+    Accelerator("L40S", "gpu", 48, 362, r"L40S"),
+    Accelerator("RTX-3090", "gpu", 24, 71, r"RTX 3090$"),
+    Accelerator("RTX-4090", "gpu", 24, 165, r"RTX 4090$"),
+    Accelerator("A100-80GB", "gpu", 80, 312, r"A100.*80GB"),
+    Accelerator("A100", "gpu", 40, 312, r"\bA100"),
+    Accelerator("H100-PCIe", "gpu", 80, 756, r"H100 PCIe"),
+    Accelerator("H100", "gpu", 80, 989, r"H100 80GB HBM3"),
+    Accelerator("H200", "gpu", 141, 989, r"\bH200$"),
+    Accelerator("B200", "gpu", 180, 2250, r"\bB200"),
+    Accelerator("TPU-v2", "tpu", 8, 22.5, r"TPU v2"),
+    Accelerator("TPU-v3", "tpu", 16, 61.5, r"TPU v3"),
+    Accelerator("TPU-v4", "tpu", 32, 275, r"TPU v4$"),
+    Accelerator("TPU-v5e", "tpu", 16, 197, r"TPU v5( lite|e)"),
+    Accelerator("TPU-v5p", "tpu", 95, 459, r"TPU v5p?$"),
+    Accelerator("TPU-v6e", "tpu", 32, 918, r"TPU v6( lite|e)"),
+)
+
+
+def accelerator_named(name: str) -> Accelerator:
+    """Takes `h100`, `NVIDIA H100`, `A100 40GB`, `v5e` and `TPU v5e`."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"nvidia|tesla|geforce|rtx|tpu|sxm\d?|[\W_]", "", text.lower())
+
+    for known in ACCELERATORS:
+        if plain(name) in (plain(known.name), f"{plain(known.name)}{known.gigabytes}gb"):
+            return known
+    advice = suggestion(name, [known.name for known in ACCELERATORS])
+    raise UserError(f"--accelerator: {name!r} is not known. {advice}")
+
+
+def has_bfloat16(accelerator: Any) -> bool:
+    """NVIDIA numbers its GPUs' capabilities, AMD names them, as in `gfx942`, and TPUs have none."""
+    capability = str(getattr(accelerator, "compute_capability", 8))
+    if amd := re.match(r"gfx([0-9a-f]+)", capability):
+        number = int(amd[1], 16)
+        return number in (0x908, 0x90A) or 0x940 <= number < 0x1000 or number >= 0x1100
+    return float(capability) >= 8
+
+
+@functools.cache
+def peak_rate(devices: tuple[Any, ...], dtype: str) -> float:
+    """FLOP/s of these devices together: the data sheet's, or else that of a large product."""
+    for known in ACCELERATORS:
+        is_listed = known.has_bfloat16 == (dtype == "bfloat16")
+        if is_listed and re.search(known.kind, devices[0].device_kind):
+            return len(devices) * known.teraflops * 1e12
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    side = 768 if devices[0].platform == "cpu" else 4096
+    matrix = np.random.default_rng(0).standard_normal((side, side)).astype(jnp.dtype(dtype))
+    matrices = [jax.device_put(matrix, device) for device in own]
+    square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
+    times = timeit.repeat(lambda: jax.block_until_ready([*map(square, matrices)]), number=1)
+    return len(devices) * 2 * side**3 / min(times)
+
+
+def unused_gpu() -> str | None:
+    """A warning, if this machine has an NVIDIA GPU and JAX has fallen back on the CPU."""
+    is_wanted = os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get(
+        "CUDA_VISIBLE_DEVICES"
+    ) not in ("", "-1")
+    if jax.default_backend() != "cpu" or not is_wanted:
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        first = subprocess.check_output(query, text=True, timeout=10).splitlines()[0]
+        name, driver, capability = first.split(", ")
+        least_driver, least_capability = _OLDEST_FOR_CUDA_13
+        is_new = int(driver.split(".")[0]) >= least_driver and float(capability) >= least_capability
+        extra = "cuda" if is_new else "cuda12"
+        return (
+            f"THIS RUNS ON THE CPU, although the machine has a GPU: {name}, with driver {driver}. "
+            f'Install the `{extra}` extra, by `pip install ".[{extra}]"` or with '
+            f"VIT_JAX_EXTRAS={extra} for launch/run.sh. JAX_PLATFORMS=cpu silences this."
+        )
+    return None
