@@ -1,6 +1,7 @@
 """Residual networks for CIFAR-10, from scratch.
 
 (default)  a shallow, wide network, within 1e14 FLOPs
+:record    the same design, sized for 94% within 6e14 FLOPs
 :resnet18, :resnet20, ..., :resnet110  He et al.'s networks, with AdamW
 :full      for an accelerator. It aims at 96% and is unmeasured.
 """
@@ -20,6 +21,13 @@ def budget(config: ConfigDict) -> None:
     config.update(weight_decay=0.05, label_smoothing=0.2)
 
 
+def record(config: ConfigDict) -> None:
+    budget(config)
+    config.model.widths = (64, 192, 256)
+    config.augment.update(crop=3, cutout=6)
+    config.update(batch=512, epochs=30, val_fraction=0.01, eval_every=1000, checkpoint_every=500)
+
+
 def classic(config: ConfigDict, depth: int) -> None:
     config.model.depth = depth
     config.augment.update(crop=4, flip="random")
@@ -35,6 +43,7 @@ def full(config: ConfigDict) -> None:
 
 PRESETS = {
     "default": budget,
+    "record": record,
     "full": full,
     **{
         f"resnet{n}": functools.partial(classic, depth=n) for n in (18, 20, 32, 34, 44, 50, 56, 110)

@@ -4,5 +4,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
-  --extra cuda --extra cuda12 --extra test --extra lint \
+  --extra cuda --extra cuda12 --extra test --extra lint --extra docs \
   --custom-compile-command launch/lock.sh --output-file launch/requirements.lock "$@"

@@ -56,7 +56,7 @@ def test_a_created_model_takes_a_trained_ones_parameters(finished_run):
 @pytest.mark.parametrize(
     ("name", "fields", "message"),
     [
-        ("ViT-B16", {}, "Did you mean ViT-B/16"),
+        ("ViT-B/61", {}, "Did you mean ViT-B/16"),
         ("vit", {"dept": 2}, "Did you mean depth"),
         ("vit", {"num_classes": 0}, "num_classes must be at least 1"),
         ("translator", {}, "image models"),

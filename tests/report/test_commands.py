@@ -75,7 +75,7 @@ def test_seeds_are_grouped_and_differences_are_listed(studied):
     page = Page(studied / "runs" / "report.html")
     scores = [100 * Run(studied / f"runs/vit-seed{n}").result()["test_accuracy"] for n in (0, 1)]
     assert f"{statistics.mean(scores):.2f}% ± {statistics.stdev(scores):.2f}" in page.text
-    assert "resnet against vit" in page.text
+    assert "vit against resnet" in page.text
     assert "model.kind" in page.text and "base_lr" not in page.text
     pictures = list((studied / "runs/figures/report").iterdir())
     assert len(pictures) == len(page.figures) and Image.open(pictures[0]).format == "PNG"

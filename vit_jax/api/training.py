@@ -13,7 +13,7 @@ import flax.linen as nn
 import optax
 from ml_collections import ConfigDict
 
-from vit_jax.api import distilling
+from vit_jax.api import distilling, extending
 from vit_jax.api.data import open_given, with_task_of
 from vit_jax.api.own_code import GIVEN_DATA, Own
 from vit_jax.api.probing import Probing
@@ -40,6 +40,13 @@ from vit_jax.training.probe import LinearProbe
 from vit_jax.training.step import Objective
 
 _NOTHING_OWN = Own()
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Makes a run one among which the best is chosen: it is validated, and not tested."""
+
+    validations: int | None = None  # evenly spaced, in place of `config.eval_every`
 
 
 def train(
@@ -95,6 +102,7 @@ def run_training(
     own: Own = _NOTHING_OWN,
     profile: bool = False,
     earlier: Pins | None = None,
+    trial: Trial | None = None,
 ) -> dict[str, Any]:
     """`earlier` has the splits of an earlier run, which a new one is to keep."""
     began = time.monotonic()
@@ -108,7 +116,7 @@ def run_training(
             config = run.own_settings(distilling.with_teachers_data(located(config)))
             run.require_config(config)  # before any download
         with hosts.together():
-            job = make_job(config, run, own, earlier)
+            job = make_job(config, run, own, earlier, trial)
         summary.introduce(job, run)
         result = complete(job, run, began, profile)
     summary.conclude(job, result, workdir, own.model is not None or own.data is not None)
@@ -116,26 +124,37 @@ def run_training(
 
 
 def make_job(
-    config: Config, run: Run | None = None, own: Own = _NOTHING_OWN, earlier: Pins | None = None
+    config: Config,
+    run: Run | None = None,
+    own: Own = _NOTHING_OWN,
+    earlier: Pins | None = None,
+    trial: Trial | None = None,
 ) -> Job:
     if config.finetune.probe and hosts.are_several():
         raise UserError("config.finetune.probe runs on one host. Start a single process.")
     mesh = parallel.make_mesh(None if config.finetune.probe else config.batch // config.accum_steps)
     teacher = distilling.open_teacher(config.teacher) if config.teacher else None
-    earlier = earlier or distilling.teachers_splits(config)
-    setup = set_up(config, mesh, run, own.data, earlier, teacher)
+    extended = extending.earlier_run(config, run)
+    origin = extended or run  # whose card, splits and precision hold
+    earlier = earlier or (extended and extended.pins()) or distilling.teachers_splits(config)
+    setup = set_up(config, mesh, origin, own.data, earlier, teacher)
+    if (trial or config.patience) and not len(setup.splits.val):
+        raise UserError("There is no validation split to choose by. Raise config.val_fraction.")
     lesson = distilling.Lesson.of(teacher, config, setup.splits) if teacher else None
-    probing, dtype = None, _precision(config, mesh, run)
-    if config.finetune.probe or _starts_from_probe(config, setup, run):
+    probing, dtype = None, _precision(config, mesh, origin)
+    if config.finetune.probe or _starts_from_probe(config, setup, origin):
         if run:
             run.require_free()
-        probing = Probing(config, setup, mesh, dtype, is_new=_stored(run) is None)
+        probing = Probing(config, setup, mesh, dtype, is_new=_stored(origin) is None)
         setup = probing.settled()
     if probing and config.finetune.probe:
         job = _probe_job(config, setup, probing)
     else:
-        job = _descent_job(config, setup, mesh, dtype, run, own, probing, lesson)
-    return dataclasses.replace(job, listeners=own.callbacks, pins=Pins.of(setup.splits, earlier))
+        job = _descent_job(config, setup, mesh, dtype, run, own, probing, lesson, trial)
+    if extended:
+        extending.require_continuation(extended, job)
+    pins = Pins.of(setup.splits, earlier)
+    return dataclasses.replace(job, listeners=own.callbacks, pins=pins, is_tested=not trial)
 
 
 def _probe_job(config: Config, setup: Setup, probing: Probing) -> Job:
@@ -155,6 +174,7 @@ def _descent_job(
     own: Own,
     probing: Probing | None,
     lesson: distilling.Lesson | None,
+    trial: Trial | None,
 ) -> Job:
     card, splits, feed = setup.card, setup.splits, setup.feed
     task_type = task_named(card.task)
@@ -174,8 +194,12 @@ def _descent_job(
     extra = []
     if isinstance(task, ImageTask) and _calibrates(config, setup, run, own):
         extra.append(callbacks.Calibrate(task, splits.val))
-    monitors = functools.partial(callbacks.monitors, config, task, feed, splits.val, extra)
-    job = Job(config, task, splits, descent, monitors, code=code)
+    watched = config
+    if trial and trial.validations and not config.patience:
+        watched = dataclasses.replace(config, eval_every=-(-feed.total_steps // trial.validations))
+    first = () if config.patience else extra  # early stopping chooses the state to calibrate
+    monitors = functools.partial(callbacks.monitors, watched, task, feed, splits.val, first)
+    job = Job(config, task, splits, descent, monitors, code=code, finishers=extra)
     if lesson and isinstance(task, ImageTask):
         comparison = functools.partial(lesson.comparison, task)
         job = dataclasses.replace(job, other_inputs=lesson.fingerprints(), more_results=comparison)
@@ -232,7 +256,7 @@ def _dataset(config: Config, run: Run | None, data: Any) -> Dataset:
 
 def located(config: Config) -> Config:
     """With absolute paths, so that the stored config means the same from any folder."""
-    named = {name: getattr(config, name) for name in ("pretrained", "teacher", "unlabelled")}
+    named = {n: getattr(config, n) for n in ("pretrained", "teacher", "unlabelled", "extends")}
     paths: Any = {name: value and sources.located(value) for name, value in named.items()}
     return dataclasses.replace(config, dataset=catalog.located(config.dataset), **paths)
 

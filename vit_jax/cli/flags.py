@@ -30,11 +30,33 @@ def training(add: Add) -> None:
     refit.add_argument("--workdir", help="for the new run (default: RUN-2, RUN-3, and so on)")
     refit.add_argument("--dataset", help="where the photos are now (default: where they were)")
 
+    extend = add("extend", "train a finished run for longer, into a new workdir")
+    extend.add_argument("run", help="the workdir of the finished run, which is kept")
+    extend.add_argument("--workdir", help="for the longer run (default: beside the other)")
+    extend.set_defaults(overrides={})
+    extend.epilog = (
+        "Give the new length in all, with --config.epochs, --config.total_steps or "
+        "--config.total_flops. The learning rate's fields may change too."
+    )
+
     plan = _with_config(add("plan", "show a run's FLOPs, memory and time, without training"))
     plan.add_argument("--accelerator", metavar="NAME", help="as in H100, T4 or TPU-v5e")
     plan.add_argument("--devices", type=_count, metavar="N", help="how many of them (default: 1)")
     plan.add_argument("--memory", type=_bytes, help="of one device, as in 16GB (default: its own)")
     plan.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+
+    sweep = _with_config(add("sweep", "try values of some fields, and choose by validation"))
+    sweep.add_argument(
+        "--vary",
+        action="append",
+        required=True,
+        metavar="FIELD=A,B",
+        help="values to try, or for a search a range, as in base_lr=1e-4..1e-2; it may repeat",
+    )
+    sweep.add_argument(
+        "--trials", type=_count, metavar="N", help="search with this budget, in place of a grid"
+    )
+    sweep.add_argument("--workdir", help="where the trials are kept (default: under runs/)")
 
     study = _with_config(add("study", "train several variants and seeds, and compare them"))
     study.add_argument("--workdir", help="where the runs are kept (default: a folder under runs/)")
@@ -51,7 +73,7 @@ def training(add: Add) -> None:
 
 def using(add: Add) -> None:
     evaluate = _reading(add("evaluate", "score a model on labelled images or on sentences"))
-    evaluate.add_argument("model", help=_MODEL)
+    _with_model(evaluate)
     _with_classes(evaluate)
     evaluate.add_argument("--dataset", help="a name, a folder or a table (default: the run's)")
     evaluate.add_argument("--split", help="train, val, test, or a slice such as test[:1000]")
@@ -62,7 +84,7 @@ def using(add: Add) -> None:
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one object")
 
     predict = add("predict", "give each image file its class, labels or values")
-    predict.add_argument("model", help=_MODEL)
+    _with_model(predict)
     predict.add_argument("images", nargs="+", help="files, or folders to search recursively")
     _with_classes(predict)
     predict.add_argument("--top", type=_count, default=3, help="classes to show (default: 3)")
@@ -95,7 +117,7 @@ def using(add: Add) -> None:
     translate.add_argument("--beam", type=_count, help="hypotheses to keep (default: 4)")
 
     export = add("export", "write a model for use elsewhere, and check what was written")
-    export.add_argument("model", help=_MODEL)
+    _with_model(export)
     export.add_argument(
         "--format",
         choices=("safetensors", "onnx", "stablehlo"),
@@ -136,6 +158,11 @@ def _reading(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "--config.split_column, --config.group_column and --config.leaf_classes."
     )
     return parser
+
+
+def _with_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=_MODEL)
+    parser.add_argument("--step", help="of a run: a kept step, or best (default: the last)")
 
 
 def _with_classes(parser: argparse.ArgumentParser) -> None:

@@ -96,6 +96,8 @@ def _parse(argv: list[str]) -> tuple[str, dict]:
         overrides[field] = value
 
     options = vars(parser.parse_args(rest))
+    if step := options.pop("step", None):
+        options["model"] = f"{options['model'].rstrip('/')}/checkpoints/{step}"
     if "overrides" in options:
         options["overrides"] = overrides
     elif overrides:

@@ -3,17 +3,18 @@
 import logging
 from collections.abc import Mapping
 
-import jax
+from etils import epath
 
+from vit_jax.api import trials
 from vit_jax.api.reports import described
-from vit_jax.api.training import located, run_training
+from vit_jax.api.training import Trial
 from vit_jax.cli.train import default_workdir
 from vit_jax.config.loading import load_config
-from vit_jax.config.study import freeze_study
+from vit_jax.config.schema import Config
+from vit_jax.config.study import RateSearch, freeze_study, with_rates
 from vit_jax.report import page, records
 from vit_jax.storage.run import Run
 from vit_jax.system import files, runtime
-from vit_jax.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -21,32 +22,31 @@ log = logging.getLogger(__name__)
 def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> int:
     """Returns 1 if some run failed, after training and comparing all the others."""
     study = freeze_study(load_config(config), overrides)
-    folder = files.resolve(workdir or default_workdir(config))
+    folder, variants = files.resolve(workdir or default_workdir(config)), study.variants
+    if study.rate_search:
+        variants = {
+            name: _tuned(name, configs, study.rate_search, folder / "rate-search")
+            for name, configs in variants.items()
+        }
     runs = {
         name: [(one, Run(folder / f"{name}-seed{one.seed}")) for one in configs]
-        for name, configs in study.variants.items()
+        for name, configs in variants.items()
     }
-    everything, failed = [pair for pairs in runs.values() for pair in pairs], []
-    for one, run in everything:
-        run.require_config(run.own_settings(located(one)))
-    for number, (one, run) in enumerate(everything, start=1):
-        is_done = run.exists() and run.result() is not None
-        log.info(f"\nRun {number} of {len(everything)}: {run.folder.name}{', finished' * is_done}")
-        try:
-            if not is_done:
-                run_training(one, run.folder)
-        except UserError as error:
-            log.warning(f"{run.folder.name} failed: {error}")
-            failed.append(run.folder.name)
-        jax.clear_caches()  # compiled steps would pile up
+    everything = [pair for pairs in runs.values() for pair in pairs]
+    trials.require_free(everything)
+    failed = [
+        run.folder.name
+        for number, (one, run) in enumerate(everything, start=1)
+        if trials.attempt(f"Run {number} of {len(everything)}", one, run) != "finished"
+    ]
 
     def groups(names: list[str]) -> list[records.Group]:
         return records.read_groups(r.folder for n in names for _, r in runs[n] if r.exists())
 
     taken = {"report"}
     pages = {page.unique_stem(t.lower(), taken): (t, names) for t, names in study.questions.items()}
-    for name, (title, variants) in (pages | {"report": (folder.name, list(runs))}).items():
-        if found := groups(variants):
+    for name, (title, names) in (pages | {"report": (folder.name, list(runs))}).items():
+        if found := groups(names):
             if name != "report" or not pages:
                 print(f"\n{title}\n{described(found)}")
             figures = folder / "figures" / name
@@ -58,3 +58,28 @@ def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> i
             f"Unfinished: {', '.join(failed)}. `{runtime.program()} study` tries them again."
         )
     return 1 if failed else 0
+
+
+def _tuned(
+    name: str, configs: list[Config], search: RateSearch, folder: epath.Path
+) -> list[Config]:
+    """Every seed takes the rates that did best in the first one's short runs."""
+    if configs[0].finetune.probe:
+        return configs
+    short = {
+        factor: (
+            with_rates(search.shortened(configs[0]), factor),
+            Run(folder / f"{name}-x{factor:g}"),
+        )
+        for factor in search.factors
+    }
+    trials.require_free(short.values())
+    finished = {
+        factor: run
+        for factor, (config, run) in short.items()
+        if trials.attempt("Learning-rate search", config, run, Trial()) == "finished"
+    }
+    best = trials.best_of(finished) if finished else 1
+    is_at_end = len(short) > 2 and best in (min(short), max(short))
+    log.info(f"{name} takes {best:g} times its learning rate{', an end of the range' * is_at_end}.")
+    return [with_rates(config, best) for config in configs]

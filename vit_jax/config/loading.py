@@ -63,9 +63,20 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         problem = " ".join(str(error).split())
         raise UserError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {problem}") from None
+    if isinstance(config, dict) and "variants" in config:
+        return in_order(config)
     if not isinstance(config, ConfigDict):
         raise UserError(f"get_config() in {path} must return a ConfigDict, not {config!r}.")
     return config
+
+
+def in_order(values: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+    """A ConfigDict lists its keys sorted, and this one in the order in which they were written."""
+    ordered = ConfigDict(sort_keys=False, allow_dotted_keys=True)
+    for name, value in (values._fields if isinstance(values, ConfigDict) else values).items():
+        is_group = isinstance(value, ConfigDict | dict) and name in ("variants", "questions")
+        ordered[name] = in_order(value) if is_group else value
+    return ordered
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -84,9 +95,22 @@ def freeze(config: ConfigDict | Mapping[str, Any], flags: Mapping[str, str] = {}
     values = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
     if "variants" in values:
         raise UserError("This config is a study of several runs. Use the study command.")
+    is_named = isinstance(name := flags.get("model", values.get("model")), str)
+    if is_named:
+        try:
+            values["model"] = dataclasses.asdict(named_model(name))  # type: ignore[call-overload,arg-type]
+        except UserError as error:
+            raise UserError(f"config.model: {error}") from None
     for path, text in flags.items():
-        _override(values, path, text)
-    return parse(Config, values)
+        if path != "model":
+            _override(values, path, text)
+    frozen = parse(Config, values)
+    if is_named and frozen.pretrained:
+        raise UserError(
+            "config.model and config.pretrained both name an architecture. Choose other weights "
+            "with config.pretrained, or set that to None to train from scratch."
+        )
+    return frozen
 
 
 def digest(config: Config, *more: object) -> str:
@@ -104,11 +128,18 @@ def _override(values: dict[str, Any], path: str, text: str) -> None:
     if path == "model.kind" and text != kind:
         raise UserError(
             f"config.model.kind cannot be changed by a flag, because the other fields of a {kind} "
-            "would stay behind. Start from a config of that kind, such as configs/resnet_cifar.py."
+            "would stay behind. Choose a whole model, as in --config.model=ResNet-18."
         )
+    hint, (*groups, last) = field_type(path, kind), path.split(".")
+    for group in groups:
+        values = values.setdefault(group, {})
+    values[last] = from_flag(hint, text, f"config.{path}")
+
+
+def field_type(path: str, kind: str) -> Any:
+    """Of the field at a dotted path, in a config whose model is of this kind."""
     hint: Any = Config
-    *groups, last = names = path.split(".")
-    for depth, name in enumerate(names, start=1):
+    for depth, name in enumerate(names := path.split("."), start=1):
         known = field_types(hint) if dataclasses.is_dataclass(hint) else {}  # type: ignore[arg-type]
         if name not in known:
             advice = suggestion(name, known) if known else ""
@@ -118,9 +149,7 @@ def _override(values: dict[str, Any], path: str, text: str) -> None:
             hint = hint.subclass_for({"kind": kind}, "config.model")
     if dataclasses.is_dataclass(hint):
         raise UserError(f"config.{path} is a group. Set one of its fields: --config.{path}.FIELD.")
-    for group in groups:
-        values = values.setdefault(group, {})
-    values[last] = from_flag(hint, text, f"config.{path}")
+    return hint
 
 
 def _as_config_dict(values: dict[str, Any]) -> ConfigDict:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import re
 from typing import Any, ClassVar, Self
 
 from vit_jax.system.errors import UserError, suggestion
@@ -42,9 +43,15 @@ def named_model(name: str) -> ModelConfig:
     """Returns a family's defaults, as for `vit`, or a published size such as `ViT-B/16`."""
     _import_families()
     known = {name: size for family in _FAMILIES.values() for name, size in family.sizes().items()}
-    if name not in known:
-        raise UserError(f"There is no model {name!r}. {suggestion(str(name), known)}")
-    return known[name]
+    for spelling, size in known.items():
+        if _plain(spelling) == _plain(str(name)):
+            return size
+    raise UserError(f"There is no model {name!r}. {suggestion(str(name), known)}")
+
+
+def _plain(name: str) -> str:
+    """So that `vit_b16` and `resnet50` are understood."""
+    return re.sub(r"[-_/ ]", "", name.lower())
 
 
 @functools.cache

@@ -118,7 +118,8 @@ def parse_value(hint: Any, value: Any, path: str) -> Any:
     if hint is Column:
         return str(value) if type(value) is int else _scalar(str, value, path)
     if origin is tuple:
-        if args[0] is Column and isinstance(value, str | int):
+        is_named = args[0] is Column or typing.get_origin(args[0]) is Literal
+        if is_named and isinstance(value, str | int):
             value = [value]
         if not isinstance(value, tuple | list) or (... not in args and len(value) != len(args)):
             count = "" if ... in args else f" {len(args)}"

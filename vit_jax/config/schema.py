@@ -99,6 +99,8 @@ class Config:
     epochs: Annotated[float, Rule(lambda x: 0 < x <= 1e9, "above 0 and at most 1e9")] = 10.0
     total_flops: Positive | None = None  # a budget; overrides epochs
     total_steps: Count | None = None  # overrides both
+    patience: Count | None = None
+    extends: str | None = None
     base_lr: Positive = 1e-3
     warmup_fraction: Fraction = 0.05
     warmup_steps: Whole | None = None  # overrides warmup_fraction
@@ -120,6 +122,7 @@ class Config:
     checkpoint_every: Whole = 200  # 0: only at the end
     keep_checkpoints: Count = 3
     report: bool = True
+    trackers: tuple[Literal["mlflow", "wandb"], ...] = ()
 
     def check(self) -> None:
         for name in self.model.unused_fields:
@@ -137,6 +140,11 @@ class Config:
             raise FieldError("teacher", "is not used by finetune.probe: see configs/distill.py.")
         if self.finetune.probe and self.ema:
             raise FieldError("ema", "must be 0 with finetune.probe.")
+        if self.finetune.probe and (self.patience or self.extends):
+            name = "patience" if self.patience else "extends"
+            raise FieldError(name, "is not for finetune.probe, which takes no steps.")
+        if self.patience and not self.eval_every:
+            raise FieldError("patience", "counts validations, so config.eval_every must not be 0.")
         if self.batch % self.accum_steps:
             raise FieldError(
                 "accum_steps", f"({self.accum_steps}) must divide config.batch ({self.batch})."
@@ -146,7 +154,7 @@ class Config:
 # These leave the mathematics of a run alone, so they may change when it resumes.
 FREE_FIELDS = frozenset(
     {"batch_eval", "keep_checkpoints", "remat", "report", "sharding"}
-    | {"checkpoint_every", "eval_every", "progress_every"}
+    | {"checkpoint_every", "eval_every", "progress_every", "trackers"}
 )
 
 # These say how a folder or a table is read.
@@ -159,4 +167,5 @@ LATER_FIELDS: dict[str, object] = {
     **dict.fromkeys(("model.rotary", "model.relative_bias", "model.mlp_conv"), False),
     **{"task": "auto", "resize": "auto", "calibrate": None, "finetune.head": "probe"},
     **{"teacher": None, "unlabelled": None, "distill.temperature": 2, "distill.label_weight": 0.25},
+    **{"patience": None, "extends": None},
 }

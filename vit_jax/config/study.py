@@ -1,28 +1,59 @@
 """A study: named variants of a config, each with some seeds, and the questions they answer."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.loading import freeze
+from vit_jax.config.loading import freeze, in_order
+from vit_jax.config.parsing import FieldError, Positive, Rule, parse_value
 from vit_jax.config.schema import Config
 from vit_jax.system.errors import UserError, suggestion
 
-_FIELDS = ("variants", "seeds", "questions")
+_FIELDS = ("variants", "seeds", "questions", "rate_search")
+
+
+@dataclasses.dataclass(frozen=True)
+class RateSearch:
+    """Each variant tries its learning rates times each factor, for a share of its length."""
+
+    factors: tuple[Positive, ...] = (0.5, 1.0, 2.0)
+    share: Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 0.25
+
+    def check(self) -> None:
+        if not self.factors:
+            raise FieldError("factors", "must have at least one value.")
+
+    def shortened(self, config: Config) -> Config:
+        steps, flops, warmup = config.total_steps, config.total_flops, config.warmup_steps
+        return dataclasses.replace(
+            config,
+            epochs=config.epochs * self.share,
+            total_steps=steps and math.ceil(steps * self.share),
+            total_flops=flops and flops * self.share,
+            warmup_steps=warmup and math.ceil(warmup * self.share),
+        )
+
+
+def with_rates(config: Config, factor: float) -> Config:
+    muon_lr = config.optimizer.muon_lr * (factor if config.optimizer.name == "muon" else 1)
+    optimizer = dataclasses.replace(config.optimizer, muon_lr=muon_lr)
+    return dataclasses.replace(config, base_lr=config.base_lr * factor, optimizer=optimizer)
 
 
 @dataclasses.dataclass(frozen=True)
 class Study:
     variants: dict[str, list[Config]]  # one config per seed
     questions: dict[str, list[str]]  # the variants that each compares
+    rate_search: RateSearch | None = None
 
 
 def freeze_study(study: ConfigDict, flags: Mapping[str, str]) -> Study:
     """Checks every variant before any trains. A flag applies to all that have its field."""
-    values = study.to_dict()
+    values = in_order(study).to_dict()
     if not isinstance(values.get("variants"), Mapping) or not values["variants"]:
         raise UserError(
             "A study's config needs `variants`, a dict from names to configs. See "
@@ -41,6 +72,7 @@ def freeze_study(study: ConfigDict, flags: Mapping[str, str]) -> Study:
             for name, fields in variants.items()
         },
         questions,
+        parse_value(RateSearch | None, values.get("rate_search"), "rate_search"),
     )
 
 

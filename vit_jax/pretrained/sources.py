@@ -34,7 +34,7 @@ def open_model(
     if name.startswith("hf:"):
         return _foreign(name, _download(name), module)
     path = files.resolve(name)
-    if not path.exists():
+    if not path.exists() and not Run.of_model(path).exists():
         raise UserError(
             f"{name} does not exist. A model is a workdir, an export, hf:OWNER/NAME, "
             "a Hugging Face or timm folder, or a .npz file."
@@ -56,7 +56,9 @@ def open_model(
 
 def located(model: str) -> str:
     """A name that means the same model from any folder."""
-    is_path = not model.startswith("hf:") and files.resolve(model).exists()
+    is_path = not model.startswith("hf:") and (
+        files.resolve(model).exists() or Run.of_model(model).exists()
+    )
     return os.fspath(files.resolve(model)) if is_path else model
 
 

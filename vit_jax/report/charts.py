@@ -1,5 +1,6 @@
 """How runs learnt, and what they answered."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -44,6 +45,27 @@ def curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
     axes.grid(alpha=0.25)
     add_legend(figure, legend)
     return figure if legend else None
+
+
+def by_compute(groups: Sequence[Group]) -> Figure | None:
+    """The test accuracy of each family of models, where some were trained at several budgets."""
+    families: dict[str, list[tuple[float, float]]] = {}
+    for group in groups:
+        flops, accuracy = group.mean("train_flops"), group.mean("test_accuracy")
+        if flops and accuracy and group.first.data == groups[0].first.data:
+            families.setdefault(group.first.card.model.title, []).append((flops, 100 * accuracy))
+    budgets = [sorted(flops for flops, _ in points) for points in families.values()]
+    steps = [later / earlier for each in budgets for earlier, later in itertools.pairwise(each)]
+    if not steps or min(steps) < 1.5:
+        return None
+    figure, axes = canvas()
+    legend = {}
+    for number, (title, points) in enumerate(families.items()):
+        (legend[title],) = axes.plot(*zip(*sorted(points), strict=True), "o-", color=colour(number))
+    axes.set(xscale="log", xlabel="training FLOPs", ylabel="test accuracy, %")
+    axes.grid(alpha=0.25)
+    add_legend(figure, legend)
+    return figure
 
 
 def by_class(groups: Sequence[Group]) -> Figure:

@@ -99,6 +99,7 @@ def _learning(groups: Sequence[Group]) -> Figures:
         for x, name in {"step": "step", "train_flops": "FLOPs", "seconds": "time"}.items():
             yield f"{metric.title} by {name}", charts.curves(groups, x, f"val_{metric.name}")
     yield "loss by step", charts.curves(groups, "step", "train_loss")
+    yield "accuracy for the compute", charts.by_compute(groups)
 
 
 def _answers(groups: Sequence[Group]) -> Figures:

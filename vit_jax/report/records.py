@@ -70,7 +70,8 @@ class Group:
     @property
     def first(self) -> Record:
         """The run that stands for the group, where only one can be shown."""
-        return (self.finished or self.records)[0]
+        tested = [record for record in self.records if "test_examples" in record.result]
+        return (tested or self.finished or self.records)[0]
 
     @property
     def answers(self) -> list[Answers]:

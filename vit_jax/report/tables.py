@@ -2,11 +2,12 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from tqdm import tqdm
 
+from vit_jax.data.own.names import some
 from vit_jax.report.records import Group
 from vit_jax.report.significance import LEVEL, difference
 from vit_jax.tasks.scores import wilson_interval
@@ -14,6 +15,7 @@ from vit_jax.tasks.scores import wilson_interval
 Table = list[list[str]]
 
 _MOST_PAIRED = 5  # with more groups, each is tested against the first only
+_ALIKE = 1.1  # the factor within which two runs' FLOPs count as equal
 
 
 def results(groups: Sequence[Group]) -> Table:
@@ -34,12 +36,40 @@ def notes(groups: Sequence[Group]) -> list[str]:
                 lines.append(f"{record.folder.name} is unfinished, at step {step:,}.")
             elif shortfall := record.validation_metric.shortfall(record.result):
                 lines.append(f"{record.folder.name}: {shortfall}")
+    lines += _inequalities(groups)
     if len(by_data) > 1:
         lines.append("These runs have different test data, so their scores do not compare.")
         for data, alike in by_data.items():
             names = ", ".join(group.name for group in alike)
             lines.append(f"{names}: tested on {alike[0].first.settings['dataset']} ({data}).")
     return lines
+
+
+def _inequalities(groups: Sequence[Group]) -> list[str]:
+    """What would explain a difference, if it is not the thing compared."""
+
+    def augmentation(group: Group) -> str:
+        fields = {n: x for n, x in group.first.settings.items() if n.startswith("augment.")}
+        differing = (n for n in fields if any(g.first.settings.get(n) != fields[n] for g in groups))
+        return ", ".join(f"{name.removeprefix('augment.')}={fields[name]}" for name in differing)
+
+    aspects: dict[str, Callable[[Group], str]] = {
+        "training data": lambda group: group.first.data["train"],
+        "augmentation": lambda group: augmentation(group) or "none",
+        "pretraining": lambda group: group.first.settings.get("pretrained") or "none",
+    }
+    flops = [x for group in groups if (x := group.mean("train_flops"))]
+    if flops and max(flops) > _ALIKE * min(flops):
+        aspects = {"training FLOPs": lambda g: f"{g.mean('train_flops') or 0:.1e}", **aspects}
+    lines = []
+    for aspect, describe in aspects.items():
+        kinds: dict[str, list[str]] = {}
+        for group in (group for group in groups if group.finished):
+            kinds.setdefault(describe(group), []).append(group.name)
+        if len(kinds) > 1:
+            each = "; ".join(f"{some(names, 3)}: {kind}" for kind, names in kinds.items())
+            lines.append(f"The runs differ in {aspect} ({each}).")
+    return [*lines, "Any of that can explain a difference in their scores."] if lines else []
 
 
 def differences(groups: Sequence[Group]) -> Table:
@@ -83,6 +113,8 @@ def _score(group: Group, is_mixed: bool) -> tuple[str, str]:
     """The mean with the seeds' standard deviation, and the interval from the test set's size."""
     if not group.finished:
         return "unfinished", "-"
+    if "test_examples" not in group.first.result:
+        return "not tested", "-"
     metric = group.first.metric
     values = [(100 if metric.is_share else 1) * x for x in group.values(f"test_{metric.name}")]
     mean, examples = statistics.fmean(values), group.first.result["test_examples"]

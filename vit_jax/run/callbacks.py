@@ -23,6 +23,7 @@ from vit_jax.tasks.task import Task
 from vit_jax.training.descent import Schedule
 from vit_jax.training.heads import Head
 from vit_jax.training.method import Step
+from vit_jax.training.state import TrainState
 
 Callback = Callable[[Step], None]  # one with a `close` method has it called, however the loop ends
 Listener = Callable[[int, Row], Any]  # a user's callback
@@ -71,9 +72,32 @@ class Validate:
             raise NotFinite
         score = progress.val_score = scores[metric.name]
         log.info(f"Step {step.number:,}: validation {metric.text(score)}")
+        progress.stale += 1
         if progress.best_score is None or metric.is_better(score, progress.best_score):
-            progress.best_score, progress.best_step = score, step.number
+            progress.best_score, progress.best_step, progress.stale = score, step.number, 0
         step.rows[-1] |= {f"val_{metric.name}": score, "val_loss": scores["loss"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class StopEarly:
+    """Makes a step the last once the patience is used up. The last takes the best one's state."""
+
+    patience: int
+    progress: Progress
+    state_at: Callable[[int], TrainState]
+    finish: Callable[[Step], float]  # it may change the state, and returns its validation score
+
+    def __call__(self, step: Step) -> None:
+        progress = self.progress
+        if not step.is_last and progress.stale < self.patience:
+            return
+        if not step.is_last:
+            log.info(f"Stopping early: {progress.stale} validations brought no gain.")
+            step.is_last = progress.is_over = True
+        if progress.best_step not in (None, step.number):
+            log.info(f"The model takes the weights of step {progress.best_step:,}, the best.")
+            step.state = self.state_at(progress.best_step or 0)
+        progress.val_score = self.finish(step)
 
 
 @dataclasses.dataclass(frozen=True)

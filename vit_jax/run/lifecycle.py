@@ -8,20 +8,24 @@ from typing import Any
 
 import jax
 
+from vit_jax.config.loading import digest
+from vit_jax.config.parsing import flatten
 from vit_jax.config.schema import Config
 from vit_jax.data.own.pins import Pins
-from vit_jax.data.source import Splits
+from vit_jax.data.source import Splits, checksum
 from vit_jax.inference.analysis import analyse
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree
-from vit_jax.run.callbacks import Callback, Listener, Log, Save
+from vit_jax.run.callbacks import Callback, Listener, Log, Save, StopEarly
 from vit_jax.run.profiling import profiled
 from vit_jax.run.progress import Progress
+from vit_jax.run.trackers import Tracked, tracking
 from vit_jax.storage.checkpoints import Checkpoint, NotFinite
 from vit_jax.storage.formats import Damaged
+from vit_jax.storage.metrics import MetricsWriter, read_rows
 from vit_jax.storage.run import Run
 from vit_jax.system import hosts, parallel
-from vit_jax.system.errors import UserError
+from vit_jax.system.errors import Diverged, UserError
 from vit_jax.system.signals import stop_requests
 from vit_jax.tasks.task import Task
 from vit_jax.training.method import Method, Step
@@ -45,6 +49,8 @@ class Job:
     more_results: Callable[[Tree], dict[str, Any]] = lambda variables: {}
     pins: Pins | None = None
     probe_score: Callable[[], float | None] = lambda: None  # see `Progress`
+    finishers: Sequence[Callback] = ()  # for the state that early stopping has chosen
+    is_tested: bool = True  # a sweep's trial is not
 
 
 def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[str, Any]:
@@ -59,21 +65,22 @@ def complete(job: Job, run: Run, began: float, profile: bool = False) -> dict[st
     with run.claimed(job.config, card, data, job.code, precision):
         if job.pins and hosts.is_lead() and not run.pins():
             run.write_pins(job.pins)
-        shardings = jax.tree.broadcast(method.shardings, method.shapes)
-        saved = run.checkpoints.load_newest_whole(method.shapes._asdict(), shardings._asdict())
-        result = _whole_result(run) if saved and saved.step == method.total_steps else None
-        if hosts.any_of(result is None):
+        saved = run.checkpoints.load_newest_whole(*_layout(method))
+        is_last = saved and (saved.step == method.total_steps or saved.progress.get("is_over"))
+        result = (_whole_result(job, run) if is_last else None) or {}
+        if hosts.any_of(not result):
             run.reopen(card)
-            state, progress = _resume(job, saved)
+            state, progress = _resume(job, run, saved)
             progress.start_clock(began)
-            steps = fit(job, run, state, progress)
-            for step in profiled(steps, run.folder / "tensorboard") if profile else steps:
-                state = step.state
-            result = run.finish(_score(job, run, state, progress))
+            result.clear()
+            with _tracked(job, run, result) as job:
+                steps = fit(job, run, state, progress)
+                for step in profiled(steps, run.folder / "tensorboard") if profile else steps:
+                    state = step.state
+                result |= run.finish(_score(job, run, state, progress))
         else:
             log.info("This run has already finished.")
         _leave_report(job, run)
-    assert result
     return result
 
 
@@ -84,29 +91,81 @@ def fit(job: Job, run: Run, state: TrainState, progress: Progress) -> Iterator[S
             signalled = stack.enter_context(stop_requests())
             callbacks: list[Callback] = [
                 *job.monitors(progress),
+                *([_stop_early(job, run, progress)] if job.config.patience else []),
                 Log(run, progress.step, job.config.checkpoint_every, job.listeners),
                 Save(run, job.config, progress, signalled),
             ]
             for callback in callbacks:
                 stack.callback(getattr(callback, "close", lambda: None))
-            for step in job.method.steps(state, progress.step):
+            for step in () if progress.is_over else job.method.steps(state, progress.step):
                 progress.step = step.number
                 for callback in callbacks:
                     callback(step)
                 yield step
+                if step.is_last:
+                    break
     except NotFinite:
         raise _divergence(job, run, progress.step) from None
 
 
-def _whole_result(run: Run) -> dict[str, Any] | None:
+def _layout(method: Method) -> tuple[dict[str, Tree], dict[str, Tree]]:
+    """The shapes and the shardings of a checkpoint's items."""
+    return method.shapes._asdict(), jax.tree.broadcast(method.shardings, method.shapes)._asdict()
+
+
+def _stop_early(job: Job, run: Run, progress: Progress) -> StopEarly:
+    def state_at(number: int) -> TrainState:
+        run.checkpoints.wait()
+        return TrainState(**run.checkpoints.load(number, *_layout(job.method)).items)
+
+    def finish(step: Step) -> float:
+        for finisher in job.finishers:
+            finisher(step)
+        scores = job.task.validate(step.state.weights, job.splits.val)
+        return scores[job.task.validation_metric.name]
+
+    return StopEarly(job.config.patience or 0, progress, state_at, finish)
+
+
+@contextlib.contextmanager
+def _tracked(job: Job, run: Run, result: dict[str, Any]) -> Iterator[Job]:
+    if not job.config.trackers or not hosts.is_lead():
+        yield job
+        return
+    settings = flatten(dataclasses.asdict(job.config))
+    key = checksum(f"{run.folder} {run.began()} {digest(job.config)}".encode(errors="replace"))
+    with tracking(job.config.trackers, Tracked(key, run.folder.name, settings), result) as listen:
+        yield dataclasses.replace(job, listeners=(*job.listeners, listen))
+
+
+def _whole_result(job: Job, run: Run) -> dict[str, Any] | None:
     with contextlib.suppress(Damaged):
         run.calibration()
-        return run.result()
+        result = run.result() or {}
+        return result if "test_examples" in result or not job.is_tested else None
     return None
 
 
-def _resume(job: Job, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
+def _extended(job: Job, run: Run, earlier: Run) -> tuple[TrainState, Progress]:
+    """The earlier run's last state and its rows. Its best checkpoint stays behind."""
+    result = earlier.result() or {}
+    try:
+        saved = earlier.checkpoints.load(result["steps"], *_layout(job.method))
+    except Damaged as error:
+        raise Damaged(f"{error} Run its training command again to rebuild it.") from None
+    log.info(f"Going on from step {saved.step:,} of {earlier.folder}.")
+    if hosts.is_lead():
+        MetricsWriter(run.folder, saved.step, read_rows(earlier.folder)).close()
+    progress = Progress(saved.step, result["total_seconds"])
+    progress.more_flops = result["train_flops"] - job.method.flops(saved.step)
+    progress.probe_score = saved.progress.get("probe_score")
+    return TrainState(**saved.items), progress
+
+
+def _resume(job: Job, run: Run, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
     method = job.method
+    if saved is None and job.config.extends:
+        return _extended(job, run, Run(job.config.extends))
     if saved is None or not method.can_resume:
         return method.initial_state(), Progress(probe_score=job.probe_score())
     log.info(f"Resuming from step {saved.step:,}.")
@@ -116,7 +175,7 @@ def _resume(job: Job, saved: Checkpoint | None) -> tuple[TrainState, Progress]:
 def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[str, Any]:
     runner, metric = job.task.runner, job.task.validation_metric
     calibration = job.task.calibrate(state.weights, job.splits)
-    scores, answers = job.task.test(state.weights, job.splits.test)
+    scores, answers = job.task.test(state.weights, job.splits.test) if job.is_tested else ({}, None)
     if answers and hosts.is_lead():
         answers.write(run.folder)
     if calibration and hosts.is_lead():
@@ -133,10 +192,11 @@ def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[st
         "jax_version": jax.__version__,
         f"val_{metric.name}": progress.val_score,
         "best_step": progress.best_step,
-        "steps": job.method.total_steps,
+        "steps": progress.step,
         "train_examples": len(job.splits.train),
         **job.method.result(),
-        **job.more_results(state.weights),
+        "train_flops": job.method.flops(progress.step) + progress.more_flops,
+        **(job.more_results(state.weights) if job.is_tested else {}),
         **{name: value for name, value in optional.items() if value is not None},
         "total_seconds": progress.elapsed(),
     }
@@ -144,7 +204,8 @@ def _score(job: Job, run: Run, state: TrainState, progress: Progress) -> dict[st
 
 def _leave_report(job: Job, run: Run) -> None:
     """Writes report.html for a finished run. The run is safe by now, so a failure only warns."""
-    if not hosts.is_lead() or not job.config.report or (run.folder / "report.html").exists():
+    is_wanted = job.config.report and job.is_tested and hosts.is_lead()
+    if not is_wanted or (run.folder / "report.html").exists():
         return
     from vit_jax.report import page, records  # Matplotlib is slow to import
 
@@ -156,14 +217,14 @@ def _leave_report(job: Job, run: Run) -> None:
         log.warning(f"Cannot write the report: {error}. The same command tries again.")
 
 
-def _divergence(job: Job, run: Run, step: int) -> UserError:
+def _divergence(job: Job, run: Run, step: int) -> Diverged:
     steps = run.checkpoints.steps()
     kept = f"The last good checkpoint, of step {steps[-1]:,}, is kept. " if steps else ""
     rate = "optimizer.muon_lr and " if job.config.optimizer.name == "muon" else ""
     cure = f"Lower {rate}base_lr or set grad_norm_clip"
     if "optimizer" in job.code:
         cure = "Lower your optimizer's learning rate or clip its gradients"
-    return UserError(
+    return Diverged(
         f"The loss became NaN or infinite by step {step:,}: training stopped. "
         f"{kept}{cure}, in a new --workdir."
     )

@@ -66,6 +66,7 @@ class Measure:
         means = {
             name: float(np.mean([x[name] for x in pending if name in x])) for name in pending[-1]
         }
+        means |= {name: x for name, x in pending[-1].items() if name.endswith("learning_rate")}
         seconds = time.monotonic() - since
         speed = (number - first) * self._batch / seconds
         rate = (schedule.flops(number) - schedule.flops(first)) / seconds
@@ -77,7 +78,7 @@ class Measure:
             "step": number,
             **means,
             "epoch": number * self._batch / schedule.examples,
-            "train_flops": schedule.flops(number),
+            "train_flops": schedule.flops(number) + self._progress.more_flops,
             "seconds": self._progress.elapsed(),
             "examples_per_second": round(speed, 1),
             "share_of_peak": round(rate / self._peak, 4),

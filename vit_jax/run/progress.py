@@ -21,6 +21,9 @@ class Progress:
     best_score: float | None = None
     best_step: int | None = None
     probe_score: float | None = None  # in validation, of the probe that a fine-tune started from
+    stale: int = 0  # validations since the best
+    is_over: bool = False  # whether training has stopped early
+    more_flops: int = 0  # what an extended run's first steps cost, beyond this schedule's
 
     def start_clock(self, began: float) -> None:
         """This invocation `began` then, by `time.monotonic`."""

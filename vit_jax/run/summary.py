@@ -50,6 +50,8 @@ def model_line(config: Config, runner: Runner) -> str:
 
 def conclude(job: Job, result: Mapping[str, Any], workdir: str, is_from_python: bool) -> None:
     """A run whose model or data came from Python cannot be evaluated by the command alone."""
+    if not job.is_tested:
+        return
     metric, seconds = job.task.metric, round(result["total_seconds"])
     if rows := [row for row in read_rows(Run(workdir).folder) if "share_of_peak" in row]:
         used, waited = (statistics.median(row[name] for row in rows) for name in _SHARES)

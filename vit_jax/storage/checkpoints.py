@@ -109,6 +109,9 @@ class Checkpoints:
             return self._load(step, templates, shardings)
         return self._load(step, templates, shardings)
 
+    def progress(self, step: int) -> dict[str, Any]:
+        return self.load(step, {}).progress
+
     def load_newest_whole(
         self, templates: Mapping[str, Tree], shardings: Mapping[str, Tree]
     ) -> Checkpoint | None:

@@ -26,8 +26,9 @@ def read_rows(folder: epath.Path) -> list[Row]:
 class MetricsWriter:
     """Goes on from `step`: later rows are dropped, because training is about to repeat them."""
 
-    def __init__(self, folder: epath.Path, step: int) -> None:
-        rows = [row for row in read_rows(folder) if row["step"] <= step]
+    def __init__(self, folder: epath.Path, step: int, rows: list[Row] | None = None) -> None:
+        """`rows` take the place of the folder's own."""
+        rows = [row for row in rows or read_rows(folder) if row["step"] <= step]
         self._lines = files.GrowingFile(folder / "metrics.jsonl", b"".join(map(_line, rows)))
         (folder := folder / "tensorboard").mkdir(exist_ok=True)
         for old in list(folder.glob("events.out.tfevents.*.vit_jax")):

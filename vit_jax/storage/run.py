@@ -47,10 +47,26 @@ class Run:
 
     @classmethod
     def of_model(cls, model: str | os.PathLike[str]) -> "Run":
-        """`WORKDIR/checkpoints/STEP` names a run too, with the weights of that step."""
+        """`WORKDIR/checkpoints/STEP` names a run too, with the weights of that step. The step may
+        be `best` or `last`."""
         path = files.resolve(model)
-        is_step = path.parent.name == "checkpoints" and path.name.isdecimal() and path.exists()
-        return cls(path.parent.parent, int(path.name)) if is_step else cls(path)
+        if path.parent.name != "checkpoints" or cls(path).exists():
+            return cls(path)
+        run = cls(path.parent.parent)
+        return cls(run.folder, run._kept_step(path.name)) if run.exists() else cls(path)
+
+    def _kept_step(self, name: str) -> int:
+        steps, word = self.checkpoints.steps(), name.lower().replace(",", "")
+        known: dict[str, int | None] = {str(step): step for step in steps}
+        if steps and word not in known:
+            known |= {
+                "last": steps[-1],
+                "best": self.checkpoints.progress(steps[-1]).get("best_step"),
+            }
+        if (step := known.get(word)) not in steps or step is None:
+            kept = ", ".join(name for name, step in known.items() if step in steps) or "none"
+            raise UserError(f"{self.folder} has no checkpoint {name!r}. It keeps: {kept}.")
+        return step
 
     def exists(self) -> bool:
         return self.folder.is_dir() and (self.folder / "run.json").exists()
@@ -178,7 +194,7 @@ class Run:
                 f"{self.folder} is not the folder that the first host writes to. All hosts need "
                 "one --workdir, on a shared file system or at gs://."
             )
-        if changes := self.changes_in(data) or _differences(self.config(), config, ()):
+        if changes := self.changes_in(data) or differences(self.config(), config, ()):
             raise UserError(f"It differs from the first host: {changes}. Start all of them alike.")
 
     def require_free(self) -> None:
@@ -214,6 +230,10 @@ class Run:
                 owner.unlink()
             lock.release()
 
+    def began(self) -> int:
+        """When, in seconds. It tells this run from an earlier one in the same folder."""
+        return (self.folder / "run.json").stat().mtime
+
     def has_begun(self) -> bool:
         """False while there is nothing to lose, as when the first step ran out of memory."""
         metrics = self.folder / "metrics.jsonl"
@@ -222,9 +242,9 @@ class Run:
 
     def own_settings(self, config: Config) -> Config:
         """`config`, with any recipe that has changed since the run began set back."""
-        if self.is_of_version_1() and _differences(stored := self.config(), config, FREE_FIELDS):
+        if self.is_of_version_1() and differences(stored := self.config(), config, FREE_FIELDS):
             for earlier in earlier_forms(config):
-                if not _differences(stored, earlier, FREE_FIELDS):
+                if not differences(stored, earlier, FREE_FIELDS):
                     log.info(
                         f"{self.folder} keeps the recipe that it began with. "
                         "For today's, choose another --workdir."
@@ -243,7 +263,7 @@ class Run:
             return
         self.record()
         free = FREE_FIELDS | ({"test_split", "val_split"} if self._gets_new_test(config) else set())
-        if self.has_begun() and (changes := _differences(self.config(), config, free)):
+        if self.has_begun() and (changes := differences(self.config(), config, free)):
             raise UserError(
                 f"{self.folder} holds a run with another config: {changes}. "
                 "Choose another --workdir, or undo the change to resume."
@@ -332,6 +352,14 @@ class Run:
             table = get_parameter_overview(card.shapes["params"], include_stats=False)
             (self.folder / "parameters.txt").write_text(table + "\n")
 
+    def withdraw_test(self) -> None:
+        """For a sweep's earlier winner. Its training command scores it again."""
+        result = self.result() or {}
+        if "test_examples" in result:
+            self.finish({k: x for k, x in result.items() if not k.startswith(("test_", "teacher"))})
+            for name in ("report.html", "answers.safetensors"):
+                (self.folder / name).unlink(missing_ok=True)
+
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
         with hosts.together():
             if hosts.is_lead():
@@ -339,7 +367,7 @@ class Run:
         return result
 
 
-def _differences(there: Config, here: Config, ignored: Collection[str]) -> str:
+def differences(there: Config, here: Config, ignored: Collection[str]) -> str:
     old, new = (flatten(dataclasses.asdict(config)) for config in (there, here))
     names = [name for name in old if new.get(name, old[name]) != old[name] and name not in ignored]
     return "; ".join(f"{n} is {old[n]!r} there and {new[n]!r} here" for n in names)

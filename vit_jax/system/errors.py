@@ -15,6 +15,10 @@ class DataUnavailable(UserError):
     """A known dataset is not on this machine, and cannot be fetched."""
 
 
+class Diverged(UserError):
+    """Training gave NaN or infinity, as it would again."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal and saved its state. The same call resumes it."""
 

@@ -20,7 +20,7 @@ from vit_jax.system.errors import UserError
 from vit_jax.training import layerwise
 from vit_jax.training.gradients import make_gradients
 from vit_jax.training.method import Step
-from vit_jax.training.optimizer import make_optimizer
+from vit_jax.training.optimizer import learning_rates, make_optimizer
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import Objective, train_step
 
@@ -87,6 +87,7 @@ class Trainer:
             split=self._split,
             gradients=make_gradients(objective.loss, runner.execution, mesh, config.accum_steps),
             optimizer=self.optimizer,
+            rates=lambda step: {} if optimizer else learning_rates(config, total_steps, step),
             ema=config.ema,
             seed=config.seed,
         )
@@ -144,8 +145,11 @@ class GradientDescent:
             state, metrics = trainer.step(state, frozen, batch)
             yield Step(number, number == self.total_steps, state, metrics, [], (asked, received))
 
+    def flops(self, steps: int) -> int:
+        return self.feed.flops(steps)
+
     def result(self) -> dict[str, Any]:
-        return {"train_flops": self.feed.flops(self.total_steps)}
+        return {}
 
 
 def describe(schedule: Schedule, batch: int) -> str:

@@ -38,5 +38,8 @@ class Method(Protocol):
     def steps(self, state: TrainState, start: int) -> Iterator[Step]:
         """Goes on after step `start`, and yields after each step without waiting for it."""
 
+    def flops(self, steps: int) -> int:
+        """Of the first `steps` steps."""
+
     def result(self) -> dict[str, Any]:
         """Its own fields of result.json, once the steps are over."""

@@ -26,6 +26,14 @@ def schedule(config: Config, total_steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, decay], [warmup])
 
 
+def learning_rates(config: Config, total_steps: int, step: jax.Array) -> dict[str, jax.Array]:
+    """For the log, before any layer's factor."""
+    peaks = {"learning_rate": config.base_lr}
+    if config.optimizer.name == "muon":
+        peaks["muon_learning_rate"] = config.optimizer.muon_lr
+    return {name: peak * schedule(config, total_steps)(step) for name, peak in peaks.items()}  # type: ignore[misc]
+
+
 def make_optimizer(
     config: Config,
     layout: Layout,

@@ -84,9 +84,11 @@ class LinearProbe:
         tried = [x for x in probed.candidates if x is not probed.chosen] + [probed.chosen]
         yield Step(1, True, state, rows=[{"step": n, **_row(x)} for n, x in enumerate(tried, 1)])
 
+    def flops(self, steps: int) -> int:
+        return self._examples * self._card.flops(*self._card.example())
+
     def result(self) -> dict[str, Any]:
-        flops = self._examples * self._card.flops(*self._card.example())
-        return {**_row(self._probed().chosen), "train_flops": flops}
+        return _row(self._probed().chosen)
 
 
 def _row(candidate: Candidate) -> Row:

@@ -44,6 +44,7 @@ def train_step(
     split: Callable[[Tree], tuple[Tree, Tree]],
     gradients: Gradients,
     optimizer: optax.GradientTransformation,
+    rates: Callable[[Array], Metrics],
     ema: float,
     seed: int,
 ) -> tuple[TrainState, Metrics]:
@@ -57,6 +58,7 @@ def train_step(
     grads, metrics, model_state = gradients(
         params, {**frozen, "params": fixed}, state.model_state, batch
     )
+    metrics |= {"gradient_norm": optax.tree.norm(grads), **rates(state.step)}
     updates, opt_state = optimizer.update(grads, state.opt_state, params)
     params = merge(optax.apply_updates(params, updates), fixed)
     state = TrainState(state.step + 1, params, model_state, opt_state, state.ema)

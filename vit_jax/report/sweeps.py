@@ -1,0 +1,77 @@
+"""A sweep's table, and its plot for each field."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from vit_jax.report.charts import add_legend
+from vit_jax.report.drawing import canvas, colour, label
+from vit_jax.report.tables import Table
+from vit_jax.storage.metrics import read_rows
+from vit_jax.storage.sweep import Entry, Sweep
+from vit_jax.tasks.task import Metric
+
+_STYLES = {  # by the state of a trial
+    "winner": {"marker": "*", "markersize": 13, "color": colour(1)},
+    "finished": {"marker": "o", "color": colour(0), "alpha": 0.8},
+    "stopped": {"marker": "o", "color": "grey", "fillstyle": "none"},
+}
+
+
+class Scored(NamedTuple):
+    entry: Entry
+    state: str
+    score: float | None  # in validation; the last, of a trial that was stopped
+
+
+def ranked(sweep: Sweep, winner: Entry, metric: Metric) -> list[Scored]:
+    def scored(entry: Entry) -> Scored:
+        run, key = sweep.run(entry), f"val_{metric.name}"
+        rows = {"finished": [run.result() or {}], "stopped": read_rows(run.folder)}
+        scores = [row[key] for row in rows.get(entry.state, []) if key in row]
+        state = "winner" if entry is winner else entry.state
+        return Scored(entry, state, scores[-1] if scores else None)
+
+    def place(x: Scored) -> tuple[int, float]:
+        rank = [*_STYLES, x.state].index(x.state)
+        return rank, (x.score or 0) * (1 if metric.is_error else -1)
+
+    return sorted(map(scored, sweep.entries), key=place)
+
+
+def table(trials: Sequence[Scored], metric: Metric, has_names: bool) -> Table:
+    rows = [["trial", *trials[0].entry.values, f"validation {metric.title}", ""]]
+    for entry, state, score in trials:
+        number = "-" if score is None else metric.number(score)
+        rows.append([entry.name, *entry.values.values(), number, state * (state != "finished")])
+    return rows if has_names else [row[1:] for row in rows]
+
+
+def plot(trials: Sequence[Scored], field: str, order: Sequence[str], metric: Metric) -> Figure:
+    """`order` has the field's values as they were listed."""
+    figure, axes = canvas()
+    texts = [*dict.fromkeys([*order, *(trial.entry.values[field] for trial in trials)])]
+    places: dict[str, float] = {text: n for n, text in enumerate(texts)}
+    try:
+        places = {text: float(text) for text in texts}
+        if 0 < 10 * min(places.values()) <= max(places.values()):
+            axes.set_xscale("log")
+        if len(texts) == len(order):
+            axes.set_xticks([*places.values()], texts)
+            axes.minorticks_off()
+    except ValueError:
+        axes.set_xticks([*places.values()], [label(text, 16) for text in texts])
+        axes.set_xlim(-0.5, len(texts) - 0.5)
+    legend, scale = {}, 100 if metric.is_share else 1
+    for entry, state, score in trials:
+        place = places[entry.values[field]]
+        if score is not None:
+            (legend[state],) = axes.plot(place, scale * score, linestyle="", **_STYLES[state])  # type: ignore[arg-type]
+        else:  # on the axis, since it has no score
+            options = {"transform": axes.get_xaxis_transform(), "clip_on": False, "color": "black"}
+            (legend["diverged or failed"],) = axes.plot(place, 0, "x", **options)  # type: ignore[arg-type]
+    axes.set(xlabel=field, ylabel=f"validation {metric.title}" + ", %" * metric.is_share)
+    axes.grid(alpha=0.25)
+    add_legend(figure, legend)
+    return figure

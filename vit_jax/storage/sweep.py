@@ -1,0 +1,53 @@
+"""`sweep.json`: the trials of a sweep, and how each ended. Each trial is a run beside it."""
+
+import dataclasses
+
+from etils import epath
+
+from vit_jax.storage.formats import require_version
+from vit_jax.storage.run import Run
+from vit_jax.system import files
+from vit_jax.system.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass
+class Entry:
+    name: str  # of its folder
+    values: dict[str, str]
+    state: str = "waiting"  # or as `trials.attempt` returns it
+
+    @property
+    def is_settled(self) -> bool:
+        """Another attempt would end the same way."""
+        return self.state in ("stopped", "diverged")
+
+
+@dataclasses.dataclass
+class Sweep:
+    folder: epath.Path
+    ranges: dict[str, list[str]]  # of a search, by field; a grid has none
+    entries: list[Entry]
+
+    @classmethod
+    def open(cls, folder: epath.Path) -> "Sweep":
+        path = folder / "sweep.json"
+        if Run(folder).exists():
+            raise UserError(f"{folder} holds a single run. Give the sweep a --workdir of its own.")
+        if not path.exists():
+            return cls(folder, {}, [])
+        record = files.read_json(path)
+        require_version(record, FORMAT_VERSION, path)
+        try:
+            return cls(folder, record["ranges"], [Entry(**entry) for entry in record["trials"]])
+        except (KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Restore it from a copy.") from None
+
+    def run(self, entry: Entry) -> Run:
+        return Run(self.folder / entry.name)
+
+    def write(self) -> None:
+        record = {"ranges": self.ranges, "trials": [*map(dataclasses.asdict, self.entries)]}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        files.write_json(self.folder / "sweep.json", {"format_version": FORMAT_VERSION, **record})
