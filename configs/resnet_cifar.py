@@ -1,7 +1,7 @@
 """Residual networks for CIFAR-10, from scratch.
 
 (default)  a shallow, wide network, within 1e14 FLOPs
-:record    the same design, sized for 94% within 6e14 FLOPs
+:record    a deeper one, sized for 94% within 6e14 FLOPs
 :resnet18, :resnet20, ..., :resnet110  He et al.'s networks, with AdamW
 :full      for an accelerator. It aims at 96% and is unmeasured.
 """
@@ -23,9 +23,10 @@ def budget(config: ConfigDict) -> None:
 
 def record(config: ConfigDict) -> None:
     budget(config)
-    config.model.widths = (64, 192, 256)
+    config.model.update(depth=11, widths=(48, 160, 224))
     config.augment.update(crop=3, cutout=6)
-    config.update(batch=512, epochs=30, val_fraction=0.01, eval_every=1000, checkpoint_every=500)
+    config.optimizer.muon_lr = 0.08
+    config.update(batch=512, epochs=32, val_fraction=0.01, eval_every=1000, checkpoint_every=500)
 
 
 def classic(config: ConfigDict, depth: int) -> None:

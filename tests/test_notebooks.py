@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import ROOT, TINY, write_photo
 
-NAMES = ("vit_step_by_step", "vit_vs_resnet", "finetune_your_photos")
+NAMES = ("vit_step_by_step", "transformer_step_by_step", "vit_vs_resnet", "finetune_your_photos")
 
 
 def _cell(notebook, tag):
@@ -28,9 +28,11 @@ def _outputs(name, folder, **settings):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-def test_step_by_step(finished_run, tmp_path):
-    outputs = _outputs("vit_step_by_step", tmp_path, MODEL=str(finished_run))
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 6
+@pytest.mark.parametrize(("name", "checks", "pictures"), [("vit", 8, 11), ("transformer", 4, 4)])
+def test_step_by_step(name, checks, pictures, tmp_path):
+    outputs = _outputs(f"{name}_step_by_step", tmp_path, WIDTH=16, HEADS=2, DEPTH=1, STEPS=2)
+    assert "".join(output.get("text", "") for output in outputs).count("It agrees") == checks
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == pictures
 
 
 def test_vit_against_resnet(tmp_path):

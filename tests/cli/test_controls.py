@@ -12,7 +12,15 @@ import optax
 import pytest
 
 import vit_jax
-from tests.helpers import TINY, assert_close, assert_identical, rows, snapshot, tiny_config, tiny_job
+from tests.helpers import (
+    TINY,
+    assert_close,
+    assert_identical,
+    rows,
+    snapshot,
+    tiny_config,
+    tiny_job,
+)
 from vit_jax.config.loading import freeze
 from vit_jax.run import trackers
 from vit_jax.storage.run import Run

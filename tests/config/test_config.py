@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import runpy
 
 import pytest
 from hypothesis import given
@@ -23,7 +24,7 @@ SHIPPED = [
     *("vit_quickstart", "finetune", "finetune:full", "vit_imagenet", "vit_cifar", "resnet_cifar"),
     *("transformer_translate", "transformer_translate:base"),
     *(f"vit_cifar:{preset}" for preset in ("conv", "textbook", "bench", "full")),
-    *(f"resnet_cifar:{preset}" for preset in ("resnet18", "resnet20", "resnet110", "full")),
+    *(f"resnet_cifar:{preset}" for preset in ("resnet18", "resnet110", "record", "full")),
 ]
 
 
@@ -155,6 +156,10 @@ def test_unknown_files_and_presets():
         load_config("vit_quickstart:full")
 
 
-def test_every_field_is_documented():
-    page = (ROOT / "docs" / "configuration.md").read_text()
+def test_the_manuals_references_are_those_of_the_code():
+    pages = runpy.run_path(str(ROOT / "launch" / "manual.py"))["generated_pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == [], (
+        "Run `python launch/manual.py`."
+    )
+    page = pages[ROOT / "docs" / "configuration.md"]
     assert [name for name in FIELDS if f"`{name}`" not in page] == []

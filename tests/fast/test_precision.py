@@ -12,6 +12,7 @@ import vit_jax
 from tests import own_models
 from tests.helpers import (
     ROOT,
+    assert_close,
     assert_identical,
     card_for,
     random_network,
@@ -21,6 +22,7 @@ from tests.helpers import (
     tiny_job,
 )
 from vit_jax.data.loader import Batch
+from vit_jax.fast import onednn
 from vit_jax.models.custom import CustomConfig
 from vit_jax.models.resnet.family import ResNetConfig
 from vit_jax.models.tracing import equations
@@ -74,7 +76,7 @@ def test_gradients_stay_near_float32_and_predictions_stay_float32(name):
         runner = task.runner
         step = jax.jit(make_gradients(task.loss, runner.execution, runner.mesh, 1))
         assert _products(step.trace(*arguments)) | {("float32",) * 3} == {
-            (dtype, dtype, "float32"),
+            (dtype, dtype, dtype if runner.execution.on_amx else "float32"),
             ("float32",) * 3,
         }
         assert _products(jax.jit(runner.apply).trace(variables, images)) == {("float32",) * 3}
@@ -100,3 +102,27 @@ def test_a_run_that_recorded_no_precision_resumes_in_float32(cpu_with, tmp_path)
     config = ConfigDict(json.loads((workdir / "config.json").read_text()))
     cpu_with("avx512_bf16")
     assert (config.dtype, vit_jax.train(config, workdir)["precision"]) == ("auto", "float32")
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(34, 16, 5, 8), (3, 1, 4, 24)])
+def test_the_convolution_for_amx_and_its_gradients(shape):
+    random = np.random.default_rng(0)
+    x, kernel, dy = (
+        random.standard_normal(size, np.float32)
+        for size in (shape, (3, 3, shape[3], 12), (*shape[:3], 12))
+    )
+
+    def plain(x, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+    def outcome(function, x, kernel, dy):
+        y, back = jax.vjp(function, x, kernel)
+        return y, *back(dy)
+
+    options = onednn.OPTIONS if onednn.is_available() else None
+    ours = jax.jit(outcome, static_argnums=0, compiler_options=options)(
+        onednn.conv3x3, x, kernel, dy
+    )
+    assert_close(ours, outcome(plain, x, kernel, dy), 0.01)

@@ -1,4 +1,4 @@
-"""Every field of a run, with its default and its rule. docs/configuration.md explains them."""
+"""Every field of a run, with its default and its rule. The manual's tables are made from here."""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -23,19 +23,28 @@ Scale = Annotated[float, Rule(lambda x: 0 < x <= 16, "above 0 and at most 16")]
 
 @dataclasses.dataclass(frozen=True)
 class AugmentConfig:
-    crop: Annotated[int, Rule(lambda x: 0 <= x <= 4096, "from 0 to 4096")] = (
-        0  # the largest shift, in pixels
-    )
+    crop: Annotated[int, Rule(lambda x: 0 <= x <= 4096, "from 0 to 4096")] = 0
+    """The largest shift in pixels, with reflected edges."""
     flip: Literal["none", "random", "alternate"] = "none"
-    resized_crop: Probability = 1.0  # the smallest share of a photo's area that a crop keeps
-    randaugment: Annotated[int, Rule(lambda x: 0 <= x <= 100, "from 0 to 100")] = 0  # per image
+    """`alternate` mirrors each image in every second epoch."""
+    resized_crop: Probability = 1.0
+    """Below 1, the smallest share of a photo's area in a random crop. It is part of decoding."""
+    randaugment: Annotated[int, Rule(lambda x: 0 <= x <= 100, "from 0 to 100")] = 0
+    """Operations per image, out of 14. Its warps come after its changes of colour."""
     magnitude: Annotated[float, Rule(lambda x: 0 <= x <= 10, "from 0 to 10")] = 9.0
-    cutout: Whole = 0  # the side of the square, in pixels
+    """The strength of those operations."""
+    cutout: Whole = 0
+    """The side of a blanked square."""
     erase: Probability = 0.0
-    mixup: NonNegative = 0.0  # the Beta distribution's alpha
+    """The probability of random erasing."""
+    mixup: NonNegative = 0.0
+    """The alpha of its Beta distribution."""
     cutmix: NonNegative = 0.0
+    """Likewise; with both, each image gets one or the other."""
     mix_probability: Probability = 1.0
-    scales: tuple[Scale, ...] = (1.0,)  # of the images' sides, for equal shares of the steps
+    """That an image is mixed at all."""
+    scales: tuple[Scale, ...] = (1.0,)
+    """Image scales for equal shares of the steps: `0.5,1` trains the first half at half size."""
 
     def check(self) -> None:
         if not self.scales:
@@ -45,84 +54,150 @@ class AugmentConfig:
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     name: Literal["sgd", "adam", "adamw", "muon"] = "adamw"
+    """SGD has Nesterov momentum."""
     momentum: Fraction = 0.9
+    """Also Adam's first decay rate."""
     beta2: Fraction = 0.999
-    muon_lr: Positive = 0.02  # for the hidden matrices; base_lr serves the other parameters
+    """Adam's second decay rate."""
+    muon_lr: Positive = 0.02
+    """Muon's rate, for the hidden kernels; AdamW trains the rest at `base_lr`, with momentum
+    0.9."""
     muon_steps: Layers = 5
+    """Newton-Schulz iterations."""
     decay_mask: Literal["kernels", "all"] = "kernels"
+    """`all` decays biases, norms and positions too; whitening filters stay fixed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class FinetuneConfig:
-    probe: bool = False  # fit only a linear head, on frozen features
-    layers: Whole | None = None  # how many of the last blocks train, beside the head; None: all
+    probe: bool = False
+    """Fits only a linear head, on frozen features; the optimizer and augmentation are not used."""
+    layers: Whole | None = None
+    """How many of the last blocks train; `None` means all."""
     layer_decay: Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 1.0
-    head: Literal["probe", "zero"] = "probe"  # what a new head starts from
+    """The rate's factor for each block below the head."""
+    head: Literal["probe", "zero"] = "probe"
+    """A new head starts as the probe, fitted to up to 50,000 images, and BatchNorm's statistics
+    then stay fixed; or at zero, as it does on several hosts, and they adapt."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DistillConfig:
-    temperature: Positive = 2.0  # both models' logits are divided by it
-    label_weight: Probability = 0.25  # the labels' share of the loss; the teacher has the rest
+    temperature: Positive = 2.0
+    """Divides both models' logits; a regression has none."""
+    label_weight: Probability = 0.25
+    """The labels' share of the loss; the teacher's answers have the rest."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     dataset: str = "cifar10"
+    """A name, `tfds:NAME`, `hf:OWNER/NAME`, a folder, or a table: see [Data](data.md)."""
     task: Literal["auto", "classification", "multilabel", "regression"] = "auto"
+    """`auto` tells classification from multi-label [by the
+    labels](data.md#several-labels-and-numbers)."""
     train_split: str = "train"
-    val_split: str | None = None  # None: the dataset's own, or else val_fraction of train_split
+    """Takes slices, as in `train[:10%]`."""
+    val_split: str | None = None
+    """`None` takes the dataset's own, or holds out `val_fraction`."""
     test_split: str | None = None
+    """`None` takes the dataset's own, or holds out a tenth."""
     val_fraction: Fraction = 0.1
-    image_size: Side | None = None  # None: the dataset's own
-    resize: Literal["auto", "crop", "squeeze", "pad"] = "auto"  # how a photo gets that size
+    """The share of training examples held out for validation."""
+    image_size: Side | None = None
+    """The side to resize to; `None` keeps the dataset's or the pretrained model's."""
+    resize: Literal["auto", "crop", "squeeze", "pad"] = "auto"
+    """[how a photo gets that size](configuration.md#resizing)."""
 
-    path_column: Column | None = None  # None: found by its heading or its content
+    path_column: Column | None = None
+    """Of a table or shards: a heading, or a number from 1. `None` finds it."""
     label_columns: tuple[Column, ...] | None = None
+    """Likewise."""
     split_column: Column | None = None
-    group_column: Column | None = None  # rows of one group stay in one split
-    leaf_classes: bool = False  # the classes are the innermost folders, not the outermost
-    intensity_range: tuple[float, float] | None = None  # black and white in scientific images
+    """Likewise, of a table."""
+    group_column: Column | None = None
+    """The rows of one group stay in one split."""
+    leaf_classes: bool = False
+    """Takes the innermost folders as the classes."""
+    intensity_range: tuple[float, float] | None = None
+    """The values of black and white in scientific images, as in `0,4095`; `None` takes them from
+    the training images."""
 
     model: ModelConfig = dataclasses.field(default_factory=lambda: named_model("vit"))
-    pretrained: str | None = None  # a model to start from; it brings its own architecture
+    pretrained: str | None = None
+    """A [model](pretrained.md) to start from; of `model`, only the dropout rates then count."""
     finetune: FinetuneConfig = dataclasses.field(default_factory=FinetuneConfig)
-    teacher: str | None = None  # a model whose answers this one learns
-    unlabelled: str | None = None  # a folder of more photos for the teacher to answer
+    teacher: str | None = None
+    """A [model](pretrained.md) whose answers this one [learns](photos.md#a-small-fast-model). It
+    must have the data's classes."""
+    unlabelled: str | None = None
+    """A folder of more photos, which only the teacher labels."""
     distill: DistillConfig = dataclasses.field(default_factory=DistillConfig)
     augment: AugmentConfig = dataclasses.field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
 
     batch: Count = 128
+    """Over all devices."""
     batch_eval: Count = 512
+    """For validating and testing."""
     accum_steps: Count = 1
+    """Splits each batch into this many parts, to save memory; BatchNorm sees one part at a time."""
     epochs: Annotated[float, Rule(lambda x: 0 < x <= 1e9, "above 0 and at most 1e9")] = 10.0
-    total_flops: Positive | None = None  # a budget; overrides epochs
-    total_steps: Count | None = None  # overrides both
+    """The length of the run."""
+    total_flops: Positive | None = None
+    """A budget that overrides `epochs`."""
+    total_steps: Count | None = None
+    """Overrides both."""
     patience: Count | None = None
+    """[stops](experiments.md#stopping-early) after this many validations without a gain, with the
+    best weights."""
     extends: str | None = None
+    """A finished run to [go on from](experiments.md#training-for-longer)."""
     base_lr: Positive = 1e-3
+    """The peak learning rate."""
     warmup_fraction: Fraction = 0.05
-    warmup_steps: Whole | None = None  # overrides warmup_fraction
+    """The share of the steps in which the rate rises."""
+    warmup_steps: Whole | None = None
+    """Overrides it, unless it is as long as the whole run."""
     decay_type: Literal["cosine", "linear", "rsqrt"] = "cosine"
+    """`cosine` and `linear` end at 0; `rsqrt` is the inverse square root of the step."""
     weight_decay: NonNegative = 0.0
-    grad_norm_clip: NonNegative | None = None  # None or 0: no clipping
+    """Decoupled for AdamW and Muon; an L2 penalty for SGD and Adam."""
+    grad_norm_clip: NonNegative | None = None
+    """The largest global norm of the gradient."""
     label_smoothing: Fraction = 0.0
+    """The share of each target that is spread over all classes."""
     class_weights: Literal["none", "balanced"] = "none"
-    ema: Fraction = 0.0  # the decay of the weights' moving average; 0 turns it off
-    calibrate: bool | None = None  # None: for fine-tunes, and for photos from a folder or a table
+    """`balanced` gives each class the same share of the loss; for classification only."""
+    ema: Fraction = 0.0
+    """The decay of a moving average of the weights, which is then what is scored and loaded."""
+    calibrate: bool | None = None
+    """Scales the last step's head so that its [probabilities are
+    calibrated](decisions.md#probabilities). `None` does so for fine-tunes and for photos from a
+    folder or a table, unless the run has your own model, optimizer or loss."""
     seed: Whole = 0
+    """For the weights, the order and the augmentation; never for the splits."""
 
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of training's products; `auto` is bfloat16 [where the hardware has
+    it](performance.md#precision)."""
     remat: bool = False
+    """Recomputes each block in the backward pass, to save memory."""
     sharding: Literal["data", "fsdp"] = "data"
+    """`fsdp` also splits weights and optimizer state across [devices](scaling.md)."""
 
     progress_every: Count = 10
-    eval_every: Whole = 500  # 0: only at the end
-    checkpoint_every: Whole = 200  # 0: only at the end
+    """Steps between logged rows."""
+    eval_every: Whole = 500
+    """Steps between validations; 0 means only at the end."""
+    checkpoint_every: Whole = 200
+    """Steps between checkpoints; 0 means only at the end."""
     keep_checkpoints: Count = 3
+    """The newest ones; the best in validation is kept as well."""
     report: bool = True
+    """Whether a finished run writes [`report.html`](reports.md)."""
     trackers: tuple[Literal["mlflow", "wandb"], ...] = ()
+    """Where else the [rows are sent](experiments.md#mlflow-and-weights-biases)."""
 
     def check(self) -> None:
         for name in self.model.unused_fields:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from vit_jax.fast import depthwise, products, winograd
+from vit_jax.fast import depthwise, onednn, products, winograd
 from vit_jax.fast.chunks import chunked
 from vit_jax.models.layers import FeatureMap
 
@@ -21,7 +21,14 @@ Pair = tuple[int, int]
 
 
 def convolve(
-    x: Array, kernel: Array, strides: Sequence[int], padding: Any, *, dtype: Any, **options: Any
+    x: Array,
+    kernel: Array,
+    strides: Sequence[int],
+    padding: Any,
+    *,
+    dtype: Any,
+    on_amx: bool = False,
+    **options: Any,
 ) -> Array:
     """Stands in for `lax.conv_general_dilated`, as `nn.Conv` calls it: with the channels last."""
     if x.ndim > 4 or x.dtype != jnp.float32 or max(options["lhs_dilation"]) > 1:
@@ -33,20 +40,20 @@ def convolve(
     pads = tuple((int(before), int(after)) for before, after in padding)
     if x.ndim == 3:  # a sequence is an image of one row
         geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
-        return _by_patches(x[:, None], kernel[None], *geometry, groups, dtype)[:, 0]
+        return _by_patches(x[:, None], kernel[None], *geometry, groups, dtype, on_amx)[:, 0]
 
     if kernel.shape[2:] == (1, groups) and groups > 1 and dilation == (1, 1):
         return depthwise.convolve(x, kernel, (strides[0], strides[1]), pads)
     if (*kernel.shape[:2], *strides, groups) == (1,) * 5 and pads == ((0, 0), (0, 0)):
-        y = products.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0], dtype)
+        y = products.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0], dtype, on_amx)
         return y.reshape(*x.shape[:3], -1)
     is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
     if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
-        return winograd.conv3x3(x, kernel, dtype)
-    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype)
+        return onednn.conv3x3(x, kernel) if on_amx else winograd.conv3x3(x, kernel, dtype)
+    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype, on_amx)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6, 7))
 def _by_patches(
     x: FeatureMap,
     kernel: Array,
@@ -55,6 +62,7 @@ def _by_patches(
     dilation: Pair,
     groups: int,
     dtype: Any,
+    on_amx: bool,
 ) -> FeatureMap:
     """Lays each window out as a row, and multiplies by the kernel."""
     # A tap lies some whole strides, and a remainder, from its window's corner.
@@ -69,20 +77,20 @@ def _by_patches(
         x = lax.pad(x, 0.0, [(0, 0, 0), *margins, (0, 0, 0)])
         x = x.reshape(len(x), cells[0], strides[0], cells[1], strides[1], -1)
         if kernel.shape[:2] == strides and (*dilation, groups) == (1, 1, 1):
-            return _times_kernel([x.swapaxes(2, 3)], kernel, groups, dtype)
+            return _times_kernel([x.swapaxes(2, 3)], kernel, groups, dtype, on_amx)
         x = lax.optimization_barrier(x)
         slices = [x[:, i : i + rows, a, j : j + columns, b] for i, a in taps[0] for j, b in taps[1]]
-        return _times_kernel(slices, kernel, groups, dtype)
+        return _times_kernel(slices, kernel, groups, dtype, on_amx)
 
     parts = chunked(x, max(512, 2 * kernel.shape[-1]) // (rows * columns))
     outputs = lax.map(jax.checkpoint(part, prevent_cse=False), parts)
     return outputs.reshape(len(x), rows, columns, -1)
 
 
-def _times_kernel(taps: list[Array], kernel: Array, groups: int, dtype: Any) -> Array:
+def _times_kernel(taps: list[Array], kernel: Array, groups: int, dtype: Any, on_amx: bool) -> Array:
     channels, features = kernel.shape[2:]  # the channels of one group
     if groups == 1:
         windows = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // features)
-        return products.matmul(windows, kernel.reshape(-1, features), dtype)
+        return products.matmul(windows, kernel.reshape(-1, features), dtype, on_amx)
     windows = jnp.stack([tap.reshape(-1, groups, channels) for tap in taps], axis=2)
     return jnp.einsum("ngti,tigo->ngo", windows, kernel.reshape(len(taps), channels, groups, -1))

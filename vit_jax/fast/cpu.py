@@ -26,16 +26,25 @@ KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names(_COSTLY)  # a policy
 
 
 def intercept(
-    call: Callable, args: tuple, kwargs: dict, context: Any, dtype: Any = jnp.float32
+    call: Callable,
+    args: tuple,
+    kwargs: dict,
+    context: Any,
+    dtype: Any = jnp.float32,
+    on_amx: bool = False,
 ) -> Any:
-    """`dtype` is that of the products' operands."""
+    """`dtype` is that of the products' operands. `on_amx` needs bfloat16 and `onednn.OPTIONS`."""
     layer, method, x = context.module, context.method_name, args[0] if args else None
     if not isinstance(x, jax.Array):
         return call(*args, **kwargs)
     if isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
         set_field(layer, "dot_general", _costly(products.dot_general, dtype))
     elif isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
-        set_field(layer, "conv_general_dilated", _costly(convolve, dtype))
+        set_field(
+            layer,
+            "conv_general_dilated",
+            _costly(functools.partial(convolve, on_amx=on_amx), dtype),
+        )
     elif (type(layer), method) == (nn.Embed, "attend") and layer.dtype is None:
         numbers = ((x.ndim - 1,), (0,)), ((), ())
         return _costly(products.dot_general, dtype)(x, layer.embedding.T, numbers)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, UInt32
 
-from vit_jax.fast import cpu, dropout, gpu, layers
+from vit_jax.fast import cpu, dropout, gpu, layers, onednn
 from vit_jax.fast.chunks import part_count
 from vit_jax.models.card import Card
 from vit_jax.models.family import Layout
@@ -38,6 +38,7 @@ class Execution:
     stored_maps: int = 0  # floats for one example. With many, blocks recompute what is cheap.
     examples_apart: bool = True  # see `Family.treats_examples_apart`
     per_device: bool = False  # under shard_map, with the CPU's kernels
+    on_amx: bool = False  # whether oneDNN computes the bfloat16 3x3 convolutions
     micro_batch: int = 2**31  # the most examples that one device takes at a time
     example_size: int = 1  # the numbers in the usual input, which `micro_batch` is for
     fixed_statistics: bool = False  # of BatchNorm, in training
@@ -87,7 +88,9 @@ class Execution:
         if self.layout.first_token_only:
             yield layers.first_token_only(self.layout.first_token_only)
         if self.per_device:
-            yield functools.partial(cpu.intercept, dtype=dtype)
+            yield functools.partial(
+                cpu.intercept, dtype=dtype, on_amx=self.on_amx and dtype == jnp.bfloat16
+            )
         elif dtype != jnp.float32:  # the activations take it too
             yield layers.in_dtype(dtype, but=self.layout.head)
         if self.cudnn:
@@ -116,13 +119,15 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
     if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    on_amx = dtype == "bfloat16" and _gains_from_amx(card)
     return dataclasses.replace(
         execution,
+        on_amx=on_amx,
         stored_maps=_stored_maps(card),
         per_device=True,
         micro_batch=_micro_batch(card),
         example_size=card.example()[0].size,
-        compiler_options=options,
+        compiler_options=options | onednn.OPTIONS if on_amx else options,
     )
 
 
@@ -132,6 +137,21 @@ def _gains_from_bfloat16(card: Card, mesh: Mesh) -> bool:
     has_instructions = bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_features())
     is_alone = jax.process_count() == 1  # hosts with different CPUs must not choose differently
     return has_instructions and is_alone and card.treats_examples_apart
+
+
+def _gains_from_amx(card: Card) -> bool:
+    """oneDNN's option slows dense layers down, so 3x3 convolutions must be most of the work."""
+    if "amx_bf16" not in runtime.cpu_features():
+        return False
+    work = {True: 0, False: 0}
+    for layer in card.survey.layers:
+        params = functools.reduce(
+            lambda x, name: x.get(name, {}), layer.path, card.shapes["params"]
+        )
+        if layer.is_product and (kernel := params.get("kernel")) is not None:
+            is_3x3 = kernel.ndim == 4 and kernel.shape[:2] == (3, 3) and kernel.shape[2] >= 8
+            work[is_3x3] += kernel.size * math.prod(layer.shape[:-1])
+    return work[True] > 3 * work[False] and onednn.is_available()
 
 
 def _micro_batch(card: Card) -> int:

@@ -11,31 +11,37 @@ from jaxtyping import Array
 _NARROW = 32  # below this many inputs or outputs, rounding costs more time than it saves
 
 
-def product(spec: str, a: Array, b: Array, dtype: Any) -> Array:
-    """`jnp.einsum` on operands that are rounded to `dtype`. Its gradient is not made for speed."""
-    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
+def product(spec: str, a: Array, b: Array, dtype: Any, on_amx: bool = False) -> Array:
+    """`jnp.einsum` on operands that are rounded to `dtype`. Its gradient is not made for speed.
+
+    Under `onednn.OPTIONS`, a product reaches AMX only if its result is rounded too.
+    """
+    result = dtype if on_amx else jnp.float32
+    y = jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=result)
+    return y.astype(jnp.float32)
 
 
-def matmul(x: Array, kernel: Array, dtype: Any) -> Array:
+def matmul(x: Array, kernel: Array, dtype: Any, on_amx: bool = False) -> Array:
     """`x @ kernel` for two matrices. The gradients' products take `dtype` too."""
     if dtype == jnp.float32 or min(kernel.shape) < _NARROW:
         return x @ kernel
-    return _matmul(x, kernel, dtype)
+    return _matmul(x, kernel, dtype, on_amx)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _matmul(x: Array, kernel: Array, dtype: Any) -> Array:
-    return _forward(x, kernel, dtype)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _matmul(x: Array, kernel: Array, dtype: Any, on_amx: bool) -> Array:
+    return _forward(x, kernel, dtype, on_amx)[0]
 
 
-def _forward(x: Array, kernel: Array, dtype: Any) -> tuple[Array, tuple]:
+def _forward(x: Array, kernel: Array, dtype: Any, on_amx: bool) -> tuple[Array, tuple]:
     x, kernel = x.astype(dtype), kernel.astype(dtype)
-    return product("ni,io->no", x, kernel, dtype), (x, kernel)
+    return product("ni,io->no", x, kernel, dtype, on_amx), (x, kernel)
 
 
-def _backward(dtype: Any, saved: tuple, dy: Array) -> tuple[Array, Array]:
+def _backward(dtype: Any, on_amx: bool, saved: tuple, dy: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return product("no,io->ni", dy, kernel, dtype), product("ni,no->io", x, dy, dtype)
+    dx = product("no,io->ni", dy, kernel, dtype, on_amx)
+    return dx, product("ni,no->io", x, dy, dtype, on_amx)
 
 
 _matmul.defvjp(_forward, _backward)

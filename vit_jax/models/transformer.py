@@ -27,13 +27,18 @@ class TransformerConfig:
     width: Width = 192
     depth: Layers = 6
     heads: Count = 3
-    mlp_dim: Width | None = None  # None: 4 * width
+    mlp_dim: Width | None = None
+    """`None` is four times the width."""
     norm_placement: Literal["pre", "post", "mixed"] = "pre"
+    """Of the LayerNorms: `Block` has the formulas."""
     activation: Activation = "gelu"
     epsilon: Positive = 1e-6
-    layer_scale: bool = False  # a learned factor on each branch, for each channel
+    """Of the norms."""
+    layer_scale: bool = False
+    """A learned factor on each branch, as in DINOv2."""
     dropout: Fraction = 0.0
-    stochastic_depth: Fraction = 0.0  # the last block's rate; it rises linearly from 0
+    stochastic_depth: Fraction = 0.0
+    """The last block's rate, rising from 0 at the first."""
 
     def check(self) -> None:
         if self.width % self.heads:

@@ -20,9 +20,11 @@ class ConvNeXtConfig(ConvolutionalFamily):
     widths: tuple[Width, ...] = (96, 192, 384, 768)
     stage_blocks: tuple[Layers, ...] = (3, 3, 9, 3)
     layer_scale: bool = True
-    response_norm: bool = False  # V2 has it in place of `layer_scale`
+    response_norm: bool = False
+    """V2 has it in place of `layer_scale`."""
     epsilon: Positive = 1e-6
-    last_epsilon: Positive = 1e-6  # of the norm after pooling
+    last_epsilon: Positive = 1e-6
+    """Of the norm after pooling."""
     stochastic_depth: Fraction = 0.0
 
     title = "ConvNeXt"

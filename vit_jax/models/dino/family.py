@@ -25,7 +25,9 @@ class DinoConfig(TransformerConfig, PatchFamily):
     layer_scale: bool = True
     patch_size: Count = 16
     registers: Annotated[int, Rule(lambda x: 0 <= x <= 1024, "from 0 to 1,024")] = 4
-    positions: Literal["learned", "rotary"] = "rotary"  # DINOv2's, or DINOv3's
+    """More tokens beside the class token."""
+    positions: Literal["learned", "rotary"] = "rotary"
+    """DINOv2's, or DINOv3's."""
     rotary_base: Positive = 100.0
     pool: Literal["token", "average", "both"] = "token"
 

@@ -45,6 +45,7 @@ class MobileNetConfig(ConvolutionalFamily):
     kind: Literal["mobilenet"] = "mobilenet"
     stem_width: Width = 32
     blocks: tuple[BlockShape, ...] = _SMALL
+    """Each block's kind, widths, kernel sizes and stride."""
     last_width: Width = 1280
 
     title = "MobileNetV4"

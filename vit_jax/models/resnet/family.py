@@ -26,16 +26,25 @@ _PUBLISHED: dict[int, tuple[int, ...]] = {**_BASIC, **_BOTTLENECK}
 class ResNetConfig(ConvolutionalFamily):
     kind: Literal["resnet"] = "resnet"
     depth: Count = 20
-    widths: tuple[Width, ...] | None = None  # of the stages; None: the published ones
-    stage_blocks: tuple[Layers, ...] | None = None  # None: those of the depth
-    stem_width: Width | None = None  # None: that of the first stage
-    design: Literal["classic", "pooled"] = "classic"  # He et al.'s, or the one for short runs
+    """Classic: 8, 20, 32, 44, 56, 110, 18, 34, or with bottlenecks 50, 101, 152; pooled: 8, 11."""
+    widths: tuple[Width, ...] | None = None
+    """Of the stages; `None` takes the published ones."""
+    stage_blocks: tuple[Layers, ...] | None = None
+    """Classic only; `None` takes those of the depth."""
+    stem_width: Width | None = None
+    """Classic only; `None` takes the first stage's."""
+    design: Literal["classic", "pooled"] = "classic"
+    """He et al.'s; or whitening, three stages with max pooling, and a max before the head."""
     stem: Literal["cifar", "imagenet"] = "cifar"
+    """Classic only: 3x3, or 7x7 with stride 2 and pooling."""
     shortcut: Literal["project", "pad"] = "project"
+    """Classic only: 1x1 convolutions, or padding with zeros."""
     norm: Literal["batch", "group", "layer"] = "batch"
+    """`group` has up to 32 groups, and `layer` one."""
     activation: Activation = "relu"
     epsilon: Positive = 1e-5
-    bottleneck: bool | None = None  # None: as the published network of this depth
+    bottleneck: bool | None = None
+    """Classic only; `None` does as the published network of this depth."""
 
     title = "ResNet"
     block_types = (ResidualBlock, stems.ConvUnit)

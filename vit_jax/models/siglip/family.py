@@ -24,7 +24,8 @@ class SigLIPConfig(TransformerConfig, PatchFamily):
     activation: Activation = "gelu_tanh"
     patch_size: Count = 16
     pool: Literal["attention", "average", "both"] = "attention"
-    normalize: bool = False  # gives the features unit length, so that the head takes cosines
+    normalize: bool = False
+    """Gives the features unit length, so that the head takes cosines."""
 
     title = "SigLIP"
 

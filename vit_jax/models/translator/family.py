@@ -22,11 +22,16 @@ class TranslatorConfig(TransformerConfig, Family):
     norm_placement: Literal["pre", "post", "mixed"] = "post"
     activation: Activation = "relu"
     epsilon: Positive = 1e-5
-    tie_embeddings: bool = True  # the output layer is the embedding, transposed
-    source: str = "de"  # the languages, as the suffixes of the files
+    tie_embeddings: bool = True
+    """The output layer is the embedding, transposed."""
+    source: str = "de"
+    """The language, as the suffix of its files."""
     target: str = "en"
-    vocabulary: Count = 8000  # the most subwords, for both languages together
-    max_length: Annotated[int, Rule(lambda x: 2 <= x <= 4096, "from 2 to 4,096")] = 128  # subwords
+    """Likewise."""
+    vocabulary: Count = 8000
+    """The most subwords, for both languages together."""
+    max_length: Annotated[int, Rule(lambda x: 2 <= x <= 4096, "from 2 to 4,096")] = 128
+    """In subwords."""
 
     title = "Transformer"
     task = "translation"

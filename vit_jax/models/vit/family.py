@@ -31,18 +31,31 @@ _SIZES = {  # width, depth, heads
 class ViTConfig(TransformerConfig, PatchFamily):
     kind: Literal["vit"] = "vit"
     patch_size: Count = 4
-    sequence_length: Count | None = None  # the number of patches; overrides patch_size
+    """Must divide both sides of the image."""
+    sequence_length: Count | None = None
+    """The number of patches; overrides `patch_size`."""
     stem: Literal["patches", "conv"] = "patches"
-    stem_widths: tuple[Width, ...] = (64,)  # of the conv stem's layers before its last
+    """`conv` is whitening, then 3x3 convolutions with pooling and BatchNorm."""
+    stem_widths: tuple[Width, ...] = (64,)
+    """Of the conv stem's layers before its last."""
     pool: Literal["token", "average", "both"] = "token"
-    pre_logits: Width | None = None  # the width of a tanh layer before the head
+    """The class token, the mean of the patches, or both side by side."""
+    pre_logits: Width | None = None
+    """The width of a tanh layer before the head."""
     positions: Literal["learned", "sincos", "none"] = "learned"
     init: Literal["standard", "mimetic"] = "standard"
-    local_init: NonNegative = 0.0  # how strongly each head starts out looking at one neighbour
-    whiten: bool = False  # start the patch embedding as a whitening of the training patches
-    rotary: bool = False  # this and the next two are in ../locality.py
+    """`mimetic` also starts learned positions as sine-cosine waves."""
+    local_init: NonNegative = 0.0
+    """With `relative_bias` or `mimetic`: how strongly each head starts out looking at one
+    neighbouring patch."""
+    whiten: bool = False
+    """Starts the patch embedding as a whitening of the training patches."""
+    rotary: bool = False
+    """Turns half of each head's queries and keys by the patch's place."""
     relative_bias: bool = False
+    """Adds a learned score for each head and each offset between two patches, up to 7 apart."""
     mlp_conv: bool = False
+    """Adds a depthwise 3x3 convolution inside each feed-forward layer."""
 
     title = "ViT"
 
