@@ -2,7 +2,7 @@
 
 python -m benchmarks.pretrained [--torch-python=PATH] [--only agreement speed] [--out=FILE.json]
 
-The other Python needs torch, torchvision, transformers and timm.
+The other Python needs torch, torchvision, transformers, timm, sentencepiece and protobuf.
 """
 
 from vit_jax.system import allocator

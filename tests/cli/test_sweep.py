@@ -15,7 +15,8 @@ from vit_jax.config.sweep import Choices, Space, Span
 from vit_jax.storage.run import Run
 from vit_jax.storage.sweep import Sweep
 
-QUICK = ["--config.total_steps=8", "--config.eval_every=0", "--config.checkpoint_every=0"]
+QUICK = ["--config.total_steps=20", "--config.eval_every=0", "--config.checkpoint_every=0"]
+QUICK += ["--config.val_split=test[100:200]"]
 
 
 def _results(folder):
@@ -24,20 +25,20 @@ def _results(folder):
 
 def test_a_grid_outlives_divergence_tests_only_its_winner_and_grows(cli, tmp_path):
     command = ["sweep", f"--config={TINY}", *QUICK, f"--workdir={tmp_path}"]
-    status, out, log = cli(*command, "--vary=base_lr=1e300,1e-9")
+    status, out, log = cli(*command, "--vary=base_lr=1e38,30")
     assert status == 0 and "diverged" in out and "NaN" in log
-    assert "test_accuracy" in _results(tmp_path)["base_lr-1e-9"]
+    assert "test_accuracy" in _results(tmp_path)["base_lr-30"]
 
-    before = snapshot(tmp_path / "base_lr-1e-9" / "checkpoints")
-    status, out, log = cli(*command, "--vary=config.base_lr=1e300, 1e-9, 0.02, 2e-2")
+    before = snapshot(tmp_path / "base_lr-30" / "checkpoints")
+    status, out, log = cli(*command, "--vary=config.base_lr=1e38, 30, 0.005, 5e-3")
     assert (status, log.count("Training  ")) == (0, 2)  # the new trial, and its test
-    assert snapshot(tmp_path / "base_lr-1e-9" / "checkpoints") == before
-    poor, good = (_results(tmp_path)[f"base_lr-{x}"] for x in ("1e-9", "0.02"))
+    assert snapshot(tmp_path / "base_lr-30" / "checkpoints") == before
+    poor, good = (_results(tmp_path)[f"base_lr-{x}"] for x in ("30", "0.005"))
     assert good["val_accuracy"] > poor["val_accuracy"] and "test_accuracy" not in poor
-    assert vit_jax.evaluate(tmp_path / "base_lr-0.02")["accuracy"] == good["test_accuracy"]
+    assert vit_jax.evaluate(tmp_path / "base_lr-0.005")["accuracy"] == good["test_accuracy"]
     assert Image.open(tmp_path / "figures" / "base_lr.png").format == "PNG"
     words = shlex.split(out.splitlines()[-1])
-    assert words[words.index("train") :] == ["train", command[1], *QUICK, "--config.base_lr=0.02"]
+    assert words[words.index("train") :] == ["train", command[1], *QUICK, "--config.base_lr=0.005"]
     assert "not tested" in cli("compare", tmp_path, f"--out={tmp_path}/all.html")[1]
 
 
@@ -92,7 +93,7 @@ def test_a_search_closes_in_stops_poor_trials_and_resumes_alike(quick_trials, cl
 def test_a_searchs_real_trials_validate_four_times(cli, tmp_path):
     flags = [*QUICK, "--vary=base_lr=1e-3..1e-2", "--trials=1", f"--workdir={tmp_path}"]
     assert cli("sweep", f"--config={TINY}", *flags)[0] == 0
-    assert [x["step"] for x in rows(tmp_path / "trial-001") if "val_loss" in x] == [2, 4, 6, 8]
+    assert [x["step"] for x in rows(tmp_path / "trial-001") if "val_loss" in x] == [5, 10, 15, 20]
 
 
 @pytest.mark.parametrize(

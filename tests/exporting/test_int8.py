@@ -15,7 +15,8 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)
 
 
 def test_equalizing_evens_out_the_channels_and_keeps_the_function(tmp_path):
-    card = card_for(MobileNetConfig(8, (BlockShape("universal", 8, 3, 16, 3),) * 2, 8))
+    blocks = *[BlockShape("universal", 8, 3, 16, 3)] * 2, BlockShape("conv", 8, 1)
+    card = card_for(MobileNetConfig("mobilenet", 8, blocks, 8))
     variables = random_variables(card.network, np.zeros((1, 8, 8, 3), np.float32))
     variables["params"]["backbone"]["block0"]["down"]["norm"]["scale"][0] = 20  # a residual's
     writer.write(tmp_path / "m.onnx", Servable(card, variables, jax.nn.softmax))

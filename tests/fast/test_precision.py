@@ -126,3 +126,12 @@ def test_the_convolution_for_amx_and_its_gradients(shape):
         onednn.conv3x3, x, kernel, dy
     )
     assert_close(ours, outcome(plain, x, kernel, dy), 0.01)
+
+
+def test_with_amx_no_convolution_is_left_to_xlas_slow_one():
+    fields = {"dtype": "bfloat16", "image_size": 16, "model__widths": (16, 16, 16)}
+    job = tiny_job("resnet", **fields)
+    if not job.task.runner.execution.on_amx:
+        pytest.skip("this CPU has no AMX")
+    text = job.method.trainer.trace(job.method.feed.largest_batch()).lower().compile().as_text()
+    assert "__onednn$convolution" in text and " convolution(" not in text

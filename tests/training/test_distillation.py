@@ -20,7 +20,7 @@ STORED = ROOT / "tests" / "pretrained" / "stored"
 def teacher(colours, tmp_path_factory):
     workdir, config = tmp_path_factory.mktemp("teacher"), vit_jax.load_config("finetune")
     config.update(dataset=str(colours), pretrained=str(STORED / "dinov2-headless"))
-    config.update(val_fraction=0.2, report=False)
+    config.update(val_fraction=0.2, report=False, dtype="float32")
     vit_jax.train(config, workdir)
     return workdir
 
@@ -96,7 +96,8 @@ def test_a_teacher_of_numbers_may_be_an_onnx_file(tmp_path):
     job = make_job(freeze(config))
     scales, train = job.task.runner.card.value_scales, job.splits.train
     paths, labels = train.read(np.random.RandomState([0, 0]).permutation(len(train))[:8])
-    targets = jax.device_get(next(job.method.feed.batches(0)).targets) * scales.std + scales.mean
+    targets = jax.device_get(next(job.method.feed.batches(0)).targets)
+    targets = targets * np.tile(scales.std, 2) + np.tile(scales.mean, 2)
     assert_close(targets, np.hstack([labels, teacher.predict(paths)]))
 
 

@@ -49,7 +49,10 @@ def convolve(
         return y.reshape(*x.shape[:3], -1)
     is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
     if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
-        return onednn.conv3x3(x, kernel) if on_amx else winograd.conv3x3(x, kernel, dtype)
+        if not on_amx:
+            return winograd.conv3x3(x, kernel, dtype)
+        if min(x.shape[1:3]) >= 3:  # XLA swaps a smaller map with its kernel, which oneDNN refuses
+            return onednn.conv3x3(x, kernel)
     return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype, on_amx)
 
 

@@ -35,6 +35,10 @@ Batches = Iterator[tuple[Output, np.ndarray]]  # with their labels
 class ImageRunner(Runner):
     card: ImageCard
 
+    def for_training(self) -> "ImageRunner":
+        """The runner that goes over training images most cheaply."""
+        return self
+
     def outputs(self, variables: Tree, pixels: np.ndarray) -> Output:
         """For uint8 images that the preprocessing has fitted already."""
         return self.run(_forward, variables, pixels)

@@ -1,6 +1,6 @@
 """A student learns a teacher's softened answers beside the labels (Hinton et al., 2015).
 
-The teacher answers each photo once, as it would in `predict`, and that answer stands for every crop
+The teacher answers each photo once, seen as in `predict`, and that answer stands for every crop
 of the photo. So a teacher that costs thirty times as much as its student slows no step down.
 """
 
@@ -50,7 +50,8 @@ class Teacher:
         )
 
     def logits(self, source: Source) -> np.ndarray:
-        batches = self.task.runner.batches(self.variables, source, self.task.config.batch_eval)
+        runner = self.task.runner.for_training()
+        batches = runner.batches(self.variables, source, self.task.config.batch_eval)
         return np.concatenate([output.logits for output, _ in batches])
 
     def scores(self, dataset: Dataset, source: Source) -> dict[str, Any]:

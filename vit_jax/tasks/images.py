@@ -163,7 +163,8 @@ class ImageTask(Task):
                 outcomes = {"confidence": answers.certainty, "is_right": answers.is_right}
                 self.calibration = dataclasses.replace(self.calibration, **outcomes)
         sample = sample_of(splits.train, familiarity.MOST_CANDIDATES)
-        batches = self.runner.batches(variables, sample, self.config.batch_eval, len(splits.val))
+        runner = self.runner.for_training()  # a probe has these features already
+        batches = runner.batches(variables, sample, self.config.batch_eval, len(splits.val))
         known = np.concatenate([output.features for output, _ in batches])
         self.calibration = familiarity.with_references(self.calibration, known, features)
         return self.calibration

@@ -22,6 +22,10 @@ def download(name: str) -> Path:
         try:
             listed = huggingface_hub.list_repo_files(repository, **options)
         except Exception:
+            kinds = ("*.parquet", "*.tar", "*.tar.gz", "*.tgz", "*.array*record*")
+            options["allow_patterns"] = [
+                str(glob.escape(str(folder)) / PurePosixPath(x)) for x in kinds
+            ]
             with contextlib.suppress(huggingface_hub.errors.LocalEntryNotFoundError):
                 home = huggingface_hub.snapshot_download(
                     repository, local_files_only=True, **options
