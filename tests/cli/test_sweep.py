@@ -37,7 +37,7 @@ def test_a_grid_outlives_divergence_tests_only_its_winner_and_grows(cli, tmp_pat
     assert good["val_accuracy"] > poor["val_accuracy"] and "test_accuracy" not in poor
     assert vit_jax.evaluate(tmp_path / "base_lr-0.005")["accuracy"] == good["test_accuracy"]
     assert Image.open(tmp_path / "figures" / "base_lr.png").format == "PNG"
-    words = shlex.split(out.splitlines()[-1])
+    words = shlex.split(out.splitlines()[-1].removeprefix("To train it:"))
     assert words[words.index("train") :] == ["train", command[1], *QUICK, "--config.base_lr=0.005"]
     assert "not tested" in cli("compare", tmp_path, f"--out={tmp_path}/all.html")[1]
 

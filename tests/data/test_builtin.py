@@ -5,7 +5,10 @@ import gzip
 import hashlib
 import http.server
 import io
+import shutil
 import socket
+import ssl
+import subprocess
 import tarfile
 import threading
 import time
@@ -43,7 +46,7 @@ def serve():
         url = f"http://127.0.0.1:{server.server_port}/{name}"
         return download.Remote(url, len(content), hashlib.sha256(content).hexdigest())
 
-    offer.requests = requests
+    offer.requests, offer.handler = requests, Handler
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield offer
@@ -186,3 +189,22 @@ def test_slices(spec, rows):
     assert catalog.open_dataset("fashion_mnist_sample").split(
         f"test{spec}"
     ).indices.tolist() == list(rows)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes a certificate with openssl")
+def test_a_download_trusts_the_bundled_certificates_not_pythons(serve, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext"
+    words = [*request.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(words, check=True, capture_output=True)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("requests.adapters.DEFAULT_CA_BUNDLE_PATH", str(certificate))  # certifi's
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with http.server.HTTPServer(("127.0.0.1", 0), serve.handler) as server:
+        server.socket, server.timeout = context.wrap_socket(server.socket, server_side=True), 30
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        url = f"https://127.0.0.1:{server.server_port}/a"
+        remote = dataclasses.replace(serve("a", b"content"), url=url)
+        assert download.fetch(remote, tmp_path).read_bytes() == b"content"

@@ -18,7 +18,7 @@ def test_equalizing_evens_out_the_channels_and_keeps_the_function(tmp_path):
     blocks = *[BlockShape("universal", 8, 3, 16, 3)] * 2, BlockShape("conv", 8, 1)
     card = card_for(MobileNetConfig("mobilenet", 8, blocks, 8))
     variables = random_variables(card.network, np.zeros((1, 8, 8, 3), np.float32))
-    variables["params"]["backbone"]["block0"]["down"]["norm"]["scale"][0] = 20  # a residual's
+    variables["params"]["backbone"]["block0"]["down"]["norm"]["bias"][0] = 50  # a residual's
     writer.write(tmp_path / "m.onnx", Servable(card, variables, jax.nn.softmax))
     quantization._fold(tmp_path / "m.onnx", tmp_path / "folded.onnx")
     model = onnx.load(tmp_path / "folded.onnx")

@@ -47,7 +47,7 @@ class Classifier:
     def preprocess(self, images: Images) -> np.ndarray:
         """Resizes and normalises: float32 [images, height, width, channels], for `module`.
 
-        Example:
+        Examples:
           >>> m = vit_jax.load(workdir)
           >>> logits = m.module.apply(m.variables, m.preprocess(images), train=False)
           >>> np.allclose(jax.nn.softmax(logits), m.predict(images), atol=1e-5)
@@ -60,7 +60,7 @@ class Classifier:
         """Returns probabilities [images, classes], in the order of `class_names`; or, from a
         regression model, its values.
 
-        Example:
+        Examples:
           >>> vit_jax.load(workdir).predict(np.zeros((2, 50, 70, 3), np.uint8)).shape
           (2, 10)
         """
@@ -72,7 +72,7 @@ class Classifier:
         Args:
           threshold: adds `review`, which marks the less certain answers and the unknown images.
 
-        Example:
+        Examples:
           >>> [*vit_jax.load(workdir).decide(images[0], threshold=0.9)[0]]
           ['label', 'index', 'probability', 'top', 'unknown', 'review']
         """
@@ -83,7 +83,7 @@ class Classifier:
     def features(self, images: Images) -> np.ndarray:
         """Returns what the last layer sees: [images, width].
 
-        Example:
+        Examples:
           >>> vit_jax.load(workdir).features(np.zeros((28, 28), np.uint8)).shape
           (1, 16)
         """
@@ -98,7 +98,7 @@ class Classifier:
         `rollout` [rows, columns]. A class token comes first. A ResNet gives its last `feature_map`,
         and `grad_cam` [rows, columns] for the most likely class.
 
-        Example:
+        Examples:
           >>> vit_jax.load(workdir).inspect(images[0])["attention"].shape
           (1, 2, 17, 17)
         """
@@ -131,7 +131,7 @@ def load(
       image_size: another resolution than the model's own.
       classes: names for SigLIP to choose between, with no training.
 
-    Example:
+    Examples:
       >>> vit_jax.load(workdir).class_names[:2]
       ['T-shirt/top', 'Trouser']
     """

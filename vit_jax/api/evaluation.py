@@ -49,7 +49,7 @@ def evaluate(
       precision: finds the threshold above which this share of the answers is right.
       csv: a file for each image's prediction.
 
-    Example:
+    Examples:
       >>> scores = vit_jax.evaluate(workdir, split="test[:20]")
       >>> scores["examples"], np.shape(scores["confusion"])
       (20, (10, 10))

@@ -48,7 +48,7 @@ def export(
       quantize: `int8` or `float16`, for a smaller ONNX file. A table says what that changes.
       dataset: as in `evaluate`, to calibrate and score `quantize` on. By default, the run's.
 
-    Example:
+    Examples:
       >>> vit_jax.export(workdir, "exported")
       >>> vit_jax.load("exported").predict(images).shape
       (3, 10)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from vit_jax.config.loading import freeze
 from vit_jax.config.schema import FREE_FIELDS, Config
+from vit_jax.data.catalog import BUILT_IN
 from vit_jax.run.lifecycle import Job
 from vit_jax.storage.run import Run, differences
 from vit_jax.system.errors import UserError
@@ -38,6 +39,11 @@ def earlier_run(config: Config, run: Run | None) -> Run | None:
     if not config.extends or (run and run.checkpoints.steps()):
         return None
     earlier = finished(config.extends)
+    if earlier.version() < 3 and (config.pretrained or config.dataset not in BUILT_IN):
+        raise UserError(
+            f"{config.extends} read its data and began by an earlier version's rules, so it cannot "
+            "be extended. Start from its weights instead, with config.pretrained."
+        )
     if changes := differences(earlier.config(), config, _MAY_CHANGE):
         raise UserError(
             f"Only the length and the learning rate of {config.extends} may change: {changes}. "

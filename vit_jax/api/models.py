@@ -108,7 +108,7 @@ def create_model(
         default it takes the size that it is initialised with.
       **fields: any of `config.model`, as in `depth=4`.
 
-    Example:
+    Examples:
       >>> module = vit_jax.create_model("ViT-Ti/16", num_classes=10, depth=1)
       >>> images = np.zeros((2, 32, 32, 3), np.float32)
       >>> variables = jax.jit(module.init)(jax.random.key(0), images)

@@ -23,7 +23,7 @@ def compare(
       out: the HTML file.
       figures: a folder for the report's figures, as PNG files.
 
-    Example:
+    Examples:
       >>> vit_jax.compare([workdir], "comparison.html")  # doctest: +ELLIPSIS
       run ...test accuracy...
     """

@@ -77,7 +77,7 @@ def train(
     Returns:
       The content of `result.json`, and the `workdir`.
 
-    Example:
+    Examples:
       >>> images = np.random.default_rng(0).integers(0, 256, (64, 8, 8, 3), np.uint8)
       >>> config = vit_jax.default_config("vit")
       >>> config.update(batch=16, total_steps=20, report=False)

@@ -56,7 +56,7 @@ def _config(run: Run, name: str, dataset: str | None) -> Config:
     resize = card.preprocessing.whole or ("crop" if card.preprocessing.shortest_side else "auto")
     if card.preprocessing.height != card.preprocessing.width:  # the photos' shape gave it
         resize = config.resize
-    fields = {"dataset": dataset or config.dataset, "resize": resize}
+    fields = {"dataset": dataset or config.dataset, "resize": resize, "extends": None}
     fields["intensity_range"] = card.preprocessing.intensity_range  # type: ignore[assignment]
     return located(dataclasses.replace(with_task_of(card, config), **fields))  # type: ignore[arg-type]
 

@@ -26,7 +26,7 @@ def default_config(model: str = "vit") -> ConfigDict:
     Args:
       model: `vit`, `resnet`, `translator`, or a named size such as `ViT-B/16` or `ResNet-50`.
 
-    Example:
+    Examples:
       >>> config = vit_jax.default_config("ViT-S/16")
       >>> config.model.width, config.batch
       (384, 128)
@@ -40,7 +40,7 @@ def load_config(spec: str | os.PathLike[str]) -> ConfigDict:
 
     The shipped configs are also found as `configs/NAME.py` or `NAME`, from any folder.
 
-    Example:
+    Examples:
       >>> vit_jax.load_config("configs/vit_cifar.py:conv").model.stem
       'conv'
     """

@@ -27,7 +27,7 @@ class Source(Protocol):
     It may also have `class_names`, and a method `fingerprint()` whose text changes with the
     examples. `read` is called from two threads, and goes through all examples before training.
 
-    Example:
+    Examples:
       >>> class Stripes:
       ...     def __len__(self):
       ...         return 100

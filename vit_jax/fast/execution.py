@@ -43,11 +43,14 @@ class Execution:
     example_size: int = 1  # the numbers in the usual input, which `micro_batch` is for
     fixed_statistics: bool = False  # of BatchNorm, in training
     cudnn: Mesh | None = None  # the GPUs, if they compute attention through cuDNN
-    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # XLA's options
 
     @property
     def precision(self) -> str:
         return jnp.dtype(self.dtype).name
+
+    def compiler_options(self, dtype: Any) -> dict[str, Any]:
+        return {**self.tuning, **(onednn.OPTIONS if self._uses_amx(dtype) else {})}
 
     def micro_batches(self, inputs: Array) -> int:
         """Smaller images and shorter sentences go in larger parts."""
@@ -84,13 +87,14 @@ class Execution:
         with _intercepting(*interceptors):
             return network.apply(variables, *inputs, train=True, rngs=keys, mutable=mutable)
 
+    def _uses_amx(self, dtype: Any) -> bool:
+        return self.on_amx and dtype == jnp.bfloat16
+
     def _interceptors(self, dtype: Any) -> Iterator[Callable]:
         if self.layout.first_token_only:
             yield layers.first_token_only(self.layout.first_token_only)
         if self.per_device:
-            yield functools.partial(
-                cpu.intercept, dtype=dtype, on_amx=self.on_amx and dtype == jnp.bfloat16
-            )
+            yield functools.partial(cpu.intercept, dtype=dtype, on_amx=self._uses_amx(dtype))
         elif dtype != jnp.float32:  # the activations take it too
             yield layers.in_dtype(dtype, but=self.layout.head)
         if self.cudnn:
@@ -127,7 +131,7 @@ def choose(card: Card, mesh: Mesh, dtype: str = "auto", remat: bool = False) -> 
         per_device=True,
         micro_batch=_micro_batch(card),
         example_size=card.example()[0].size,
-        compiler_options=options | onednn.OPTIONS if on_amx else options,
+        tuning=options,
     )
 
 

@@ -78,5 +78,5 @@ class Runner:
         return jax.jit(
             lambda variables, *arrays: chosen(variables, arrays),
             out_shardings=parallel.replicated(self.mesh),
-            compiler_options=dict(self.execution.compiler_options),
+            compiler_options=self.execution.compiler_options(self.execution.evaluation_dtype),
         )

@@ -96,7 +96,7 @@ class Trainer:
             in_shardings=(self.shardings, parallel.replicated(mesh), parallel.by_example(mesh)),
             out_shardings=(self.shardings, parallel.replicated(mesh)),
             donate_argnums=0,
-            compiler_options=dict(runner.execution.compiler_options),
+            compiler_options=runner.execution.compiler_options(runner.execution.dtype),
         )
 
     def create_state(self, variables: Tree) -> TrainState:
