@@ -60,10 +60,12 @@ def agreement(
         runner = model.task.runner
         pixels = runner.card.preprocessing.fit_all(paths)
         np.save(folder / "pixels.npy", pixels)
+        # This also fetches the tokenizer, which the source library reads from the same folder.
+        named = Model.open(f"hf:{name}", classes=CLASSES) if "siglip" in name else None
         with Worker("source_worker", home, python) as source:
             from_pixels = source.ask("from_pixels", str(folder / "pixels.npy"))
             from_files = source.ask("from_files", paths)
-            if has_text := "siglip" in name:
+            if named:
                 captions = [zero_shot.CAPTION.format(x) for x in CLASSES]
                 from_captions = source.ask("from_captions", str(folder / "pixels.npy"), captions)
         logits, features = runner.outputs(model.variables, pixels)
@@ -72,9 +74,8 @@ def agreement(
             gaps = {"logits": logits - from_pixels, "probabilities from files": gap}
         else:
             gaps = {"features": features - from_pixels}
-        if has_text:
-            model = Model.open(f"hf:{name}", classes=CLASSES)
-            logits = model.task.runner.outputs(model.variables, pixels).logits
+        if named:
+            logits = named.task.runner.outputs(named.variables, pixels).logits
             gaps["logits from class names"] = logits - from_captions
         results[name] = {kind: float(np.abs(gap).max()) for kind, gap in gaps.items()}
         print(f"{name}, largest differences: {results[name]}", flush=True)

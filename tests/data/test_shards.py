@@ -23,7 +23,7 @@ from PIL import Image
 from tests.helpers import ROOT, TINY, assert_identical, first_devices, rows
 from vit_jax import UserError
 from vit_jax.config.schema import Config
-from vit_jax.data import decoders
+from vit_jax.data import processes
 from vit_jax.data.catalog import open_dataset
 from vit_jax.data.loader import ImageLoader, Order
 from vit_jax.data.preprocessing import Preprocessing
@@ -166,6 +166,15 @@ def test_labels_by_name_and_what_is_left_out(tmp_path, cli):
     assert "holds shards" in cli("check-data", tmp_path / "a")[2]
 
 
+@pytest.mark.parametrize(("name", "write"), [("train.parquet", _parquet), ("train.tar", _json_tar)])
+def test_a_class_may_be_called_none(name, write, tmp_path):
+    examples = _examples(range(4), lambda n: ["None", "crack", None, "None"][n])
+    write(tmp_path / name, examples, *[None] * (write is _parquet))
+    dataset = open_dataset(str(tmp_path))
+    assert dataset.class_names == ("None", "crack")
+    assert dataset.split("train").read(np.arange(3))[1].tolist() == [0, 1, 0]
+
+
 def test_one_of_several_labels_is_chosen_by_a_flag(tmp_path):
     table = {
         "image": [_png(0), _png(1)],
@@ -211,8 +220,8 @@ def test_processes_give_the_batches_that_threads_do(tmp_path, monkeypatch):
     _write(tmp_path / "sky", "sky-{split}.array_record-0000{n}-of-0000{count}")
     source = open_dataset(str(tmp_path / "sky")).split("train")
     expected = _batches(source, 0, 5)[2:]
-    monkeypatch.setenv(decoders.VARIABLE, "2")
-    monkeypatch.setattr("vit_jax.data.preprocessing.decoders", None)
+    monkeypatch.setenv(processes.VARIABLE, "2")
+    monkeypatch.setattr("vit_jax.data.preprocessing.decoding_threads", None)
     assert_identical(_batches(source, 2), expected)
 
 
@@ -222,7 +231,7 @@ def test_processes_are_for_large_hosts_and_encoded_pictures(tmp_path, monkeypatc
     pixels = open_dataset("fashion_mnist_sample").split("test")
     monkeypatch.setattr("vit_jax.system.runtime.cores", lambda: 64)
     cases = [(source, 1, True), (source, 1, False), (pixels, 1, True), (source, 2**50, True)]
-    assert [decoders.process_count(*case) for case in cases] == [62, 0, 0, 0]
+    assert [processes.process_count(*case) for case in cases] == [62, 0, 0, 0]
 
 
 def test_a_host_reads_only_its_share(tmp_path, monkeypatch):
@@ -244,7 +253,7 @@ def test_a_script_with_decoder_processes_stops_and_resumes_exactly(tmp_path, cli
     (script := tmp_path / "unguarded.py").write_text(
         "import sys, vit_jax.main\nprint('began', flush=True)\nsys.exit(vit_jax.main.main())"
     )
-    env = os.environ | {decoders.VARIABLE: "2", "PYTHONPATH": str(ROOT)}
+    env = os.environ | {processes.VARIABLE: "2", "PYTHONPATH": str(ROOT)}
     command = [sys.executable, script, *flags, f"--workdir={tmp_path}/a"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:

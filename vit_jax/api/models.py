@@ -118,6 +118,6 @@ def create_model(
     family: Any = named_model(name)
     if not isinstance(family, ImageFamily):
         raise UserError(f"create_model makes image models, and {name} is not one.")
-    config = parse(type(family), dataclasses.asdict(family) | fields, "model")
+    config = parse(type(family), dataclasses.asdict(family) | fields, "model")  # type: ignore[call-overload]
     side = parse_value(Side | None, image_size, "image_size")
     return config.network(parse_value(Count, num_classes, "num_classes"), side and (side, side))

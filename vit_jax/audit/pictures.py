@@ -12,7 +12,7 @@ from vit_jax.data.decoding import decode
 from vit_jax.data.intensity import Range
 from vit_jax.data.own import findings, names, twins
 from vit_jax.data.own.photos import Collection
-from vit_jax.data.preprocessing import decoders
+from vit_jax.data.preprocessing import decoding_threads
 from vit_jax.inference.familiarity import directions
 
 _NEIGHBOURS = 5
@@ -120,7 +120,7 @@ class Pictures:
     def _blurred(self) -> Iterator[Flag]:
         paths = [entry.path for entry in self.collection.entries]
         measure = functools.partial(_sharpness, intensity_range=self.intensity_range)
-        sharpness = np.array(list(decoders().map(measure, paths)))
+        sharpness = np.array(list(decoding_threads().map(measure, paths)))
         if (~self.is_blank).any() and (usual := np.median(sharpness[~self.is_blank])):
             for n in np.flatnonzero((sharpness < _BLURRED * usual) & ~self.is_blank):
                 yield self.flag(n, "blurred", 1 - sharpness[n] / usual)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from vit_jax.data.decoding import Unreadable
-from vit_jax.data.preprocessing import Preprocessing, decoders
+from vit_jax.data.preprocessing import Preprocessing, decoding_threads
 from vit_jax.inference.runner import BATCH
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class ImageFiles:
 
         for first in range(0, len(self.paths), 4 * BATCH):
             group = self.paths[first : first + 4 * BATCH]
-            fitted = zip(group, decoders().map(fit, group), strict=True)
+            fitted = zip(group, decoding_threads().map(fit, group), strict=True)
             if readable := [(path, pixels) for path, pixels in fitted if pixels is not None]:
                 yield [path for path, _ in readable], np.stack([pixels for _, pixels in readable])
 

@@ -80,9 +80,8 @@ def _its_own(flags: Mapping[str, str], fields: Any, variants: Mapping[str, Any])
     """Without the flags that are for another variant's kind of model."""
 
     def has(fields: Any, flag: str) -> bool:
-        return isinstance(fields, Mapping) and flag.removeprefix("model.") in fields.get(
-            "model", ()
-        )
+        model = fields.get("model", ()) if isinstance(fields, Mapping) else ()
+        return flag.removeprefix("model.") in model
 
     others = {flag for flag in flags if any(has(other, flag) for other in variants.values())}
     others = {flag for flag in others if flag.startswith("model.") and not has(fields, flag)}

@@ -150,11 +150,10 @@ def _images(given: Any, name: str) -> np.ndarray:
     images = images[..., None] if images.ndim == 3 else images
     if images.ndim != 4 or images.shape[-1] not in (1, 3, 4) or 0 in images.shape[1:]:
         is_channels_first = images.ndim == 4 and images.shape[1] in (1, 3, 4)
+        cure = " Use images.transpose(0, 2, 3, 1)." if is_channels_first else ""
         raise UserError(
             f"The images of {name} must be [examples, height, width, channels], with 1, 3 or 4 "
-            f"channels, not {list(np.shape(given))}."
-            + " Use images.transpose(0, 2, 3, 1)."
-            * is_channels_first
+            f"channels, not {list(np.shape(given))}.{cure}"
         )
     return images
 
@@ -178,11 +177,10 @@ def _labels(given: Any, count: int, name: str, task: str) -> np.ndarray:
     if task in internal.ROW_TASKS:
         return _rows(labels, count, name, task)
     if labels.shape not in ((count,), (count, 1)):
+        cure = " For one-hot rows, use labels.argmax(1)." if labels.ndim > 1 else ""
         raise UserError(
             f"The labels of {name} must be one integer for each of its {count:,} images, not "
-            f"{list(labels.shape)}."
-            + " For one-hot rows, use labels.argmax(1)."
-            * (labels.ndim > 1)
+            f"{list(labels.shape)}.{cure}"
         )
     if count and labels.dtype.kind not in "iub":
         raise UserError(

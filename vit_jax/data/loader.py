@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from vit_jax.data import decoders
+from vit_jax.data import processes
 from vit_jax.data.preprocessing import Preprocessing, RandomCrop
 from vit_jax.data.source import Source
 from vit_jax.system import parallel
@@ -99,7 +99,7 @@ class ImageLoader:
         place = functools.partial(parallel.from_own_rows, self.mesh)
         part_bytes = len(parts[0]) * math.prod(self.preprocessing.shape)
         on_accelerator = parallel.platform(self.mesh) != "cpu"
-        if not (count := decoders.process_count(self.source, part_bytes, on_accelerator)):
+        if not (count := processes.process_count(self.source, part_bytes, on_accelerator)):
             return _prefetched(lambda step: place(read(step, rows)), itertools.count(start))
 
         def read_part(number: int) -> Batch:
@@ -108,7 +108,7 @@ class ImageLoader:
         def join(pieces: list[Batch]) -> Batch:
             return place(jax.tree.map(lambda *x: np.concatenate(x), *pieces))
 
-        pieces = decoders.in_processes(read_part, range(start * len(parts), 2**62), count)
+        pieces = processes.in_processes(read_part, range(start * len(parts), 2**62), count)
         return _prefetched(join, ([next(pieces) for _ in parts] for _ in itertools.count()))
 
     def resident(self, order: Order, start: int) -> Iterator[Batch]:

@@ -79,7 +79,7 @@ class Preprocessing:
         is_fitted &= self.shortest_side in (None, min(self.height, self.width))
         if is_fitted and not crops and np.asarray(pictures).dtype == np.uint8:
             return np.asarray(pictures)
-        each: Callable = decoders().map if in_threads else map
+        each: Callable = decoding_threads().map if in_threads else map
         return np.stack(list(each(self.fit, pictures, crops or [None] * len(pictures))))
 
     def fit(self, picture: Picture, crop: RandomCrop | None = None) -> np.ndarray:
@@ -142,7 +142,7 @@ class Preprocessing:
 
 
 @functools.cache
-def decoders() -> ThreadPoolExecutor:
+def decoding_threads() -> ThreadPoolExecutor:
     """Up to a dozen cores, threads suffice: Pillow releases the GIL while it decodes and resizes.
 
     The spare one fills the gaps while another waits for the GIL or the disk.

@@ -24,9 +24,11 @@ log = logging.getLogger(__name__)
 def open_model(
     model: str | os.PathLike[str], module: Any = None, classes: Sequence[str] | None = None
 ) -> Imported:
-    """Args:
-    module: the user's own, for a run or an export that was made from one.
-    classes: names that a text tower makes a head of.
+    """Reads a run, an export, or another library's weights.
+
+    Args:
+      module: the user's own, for a run or an export that was made from one.
+      classes: names that a text tower makes a head of.
     """
     name = os.fspath(model)
     if classes is not None:

@@ -14,9 +14,7 @@ from vit_jax.storage.checkpoints import NotFinite
 class Progress:
     step: int = 0
     seconds: float = 0.0  # of all invocations so far, when `elapsed` was last called
-    pending: list[dict[str, Any]] = dataclasses.field(
-        default_factory=list
-    )  # metrics, not logged yet
+    pending: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # unlogged metrics
     val_score: float | None = None  # the latest
     best_score: float | None = None
     best_step: int | None = None

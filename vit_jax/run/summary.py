@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 def introduce(job: Job, run: Run) -> None:
     splits, runner = job.splits, job.task.runner
     own = " and ".join(name for name in ("optimizer", "loss") if name in job.code)
-    log.info(
-        f"{device_line(job.config, runner)}\n"
+    lines = [
+        device_line(job.config, runner),
         f"Data      {job.config.dataset}: {len(splits.train):,} training, {len(splits.val):,} "
-        f"validation and {len(splits.test):,} test {job.task.unit}, {runner.card.outputs}\n"
-        f"{model_line(job.config, runner)}\n"
-        + f"Teacher   {job.config.teacher}\n"
-        * bool(job.config.teacher)
-        + f"Training  {job.method.describe()}{f', with your {own}' if own else ''}\n"
-        f"Workdir   {run.folder}"
-    )
+        f"validation and {len(splits.test):,} test {job.task.unit}, {runner.card.outputs}",
+        model_line(job.config, runner),
+        *([f"Teacher   {job.config.teacher}"] if job.config.teacher else []),
+        f"Training  {job.method.describe()}{f', with your {own}' if own else ''}",
+        f"Workdir   {run.folder}",
+    ]
+    log.info("\n".join(lines))
     if warning := hardware.unused_gpu():
         log.warning(warning)
 

@@ -4,12 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import os
-import socket
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
-
-import filelock
 
 from vit_jax.config.parsing import flatten, parse
 from vit_jax.config.schema import FREE_FIELDS, Config
@@ -23,6 +19,7 @@ from vit_jax.storage.calibration import Calibration
 from vit_jax.storage.card import VOCABULARY, as_record, canonical, read_card, write_card
 from vit_jax.storage.checkpoints import Checkpoints
 from vit_jax.storage.formats import Damaged, require_version
+from vit_jax.storage.lock import locked
 from vit_jax.system import files, hosts, runtime
 from vit_jax.system.errors import UserError
 
@@ -180,7 +177,7 @@ class Run:
         with contextlib.ExitStack() as stack:
             with hosts.together():
                 if hosts.is_lead():
-                    stack.enter_context(self._locked())
+                    stack.enter_context(locked(self.folder))
                     self.require_config(config)
                     self._begin(config, card, data, code, precision)
             with hosts.together():
@@ -199,36 +196,8 @@ class Run:
 
     def require_free(self) -> None:
         """For long work that comes before claiming the run."""
-        with self._locked():
+        with locked(self.folder):
             pass
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Keeps other trainers out. The system drops the lock when its process dies."""
-        if files.is_remote(self.folder):  # object stores have no locks
-            yield
-            return
-        folder = Path(self.folder)
-        lock, owner = filelock.FileLock(folder / ".lock", blocking=False), folder / ".owner"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            who = owner.read_text() if owner.exists() else "another process"
-            raise UserError(
-                f"{folder} is in use by {who}. Stop that run, or choose another --workdir."
-            ) from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {folder}: {error.strerror}. Choose another --workdir."
-            ) from None
-        try:
-            owner.write_text(f"process {os.getpid()} on {socket.gethostname()}")
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                owner.unlink()
-            lock.release()
 
     def began(self) -> int:
         """When, in seconds. It tells this run from an earlier one in the same folder."""

@@ -92,16 +92,14 @@ def peak_rate(devices: tuple[Any, ...], dtype: str) -> float:
     matrix = np.random.default_rng(0).standard_normal((side, side)).astype(jnp.dtype(dtype))
     matrices = [jax.device_put(matrix, device) for device in own]
     square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))
-    times = timeit.repeat(lambda: jax.block_until_ready([*map(square, matrices)]), number=1)
-    return len(devices) * 2 * side**3 / min(times)
+    timer = timeit.Timer(lambda: jax.block_until_ready([*map(square, matrices)]))
+    return len(devices) * 2 * side**3 / min(timer.repeat(20, 1))
 
 
 def unused_gpu() -> str | None:
     """A warning, if this machine has an NVIDIA GPU and JAX has fallen back on the CPU."""
-    is_wanted = os.environ.get("JAX_PLATFORMS") != "cpu" and os.environ.get(
-        "CUDA_VISIBLE_DEVICES"
-    ) not in ("", "-1")
-    if jax.default_backend() != "cpu" or not is_wanted:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.default_backend() != "cpu" or is_hidden or os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
     query = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):

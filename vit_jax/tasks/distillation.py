@@ -102,9 +102,8 @@ class Distillation:
         batch = batch._replace(targets=labels)
         logits, model_state = student.training_logits(params, frozen, model_state, batch)
         soft = self.temperature**2 * student.example_loss(logits / self.temperature, answers)
-        loss = share * student.label_loss(logits, batch) + (1 - share) * jnp.sum(
-            soft * batch.weights
-        )
+        hard = student.label_loss(logits, batch)
+        loss = share * hard + (1 - share) * jnp.sum(soft * batch.weights)
         return loss, model_state, student.training_metrics(logits, batch)
 
 

@@ -61,10 +61,8 @@ def pretrained(
     imported = open_model(config.pretrained or "")
     outputs = dataset.class_names, task
     named = imagenet.as_named_by(dataset.class_names, imported.card.class_names)
-    is_new = (named, task) != (
-        imported.card.class_names,
-        imported.card.task,
-    ) or task == "regression"
+    before = imported.card.class_names, imported.card.task
+    is_new = task == "regression" or (named, task) != before
     size: int | Size | None = config.image_size
     if not size and config.resize == "auto" and imported.card.preprocessing.shortest_side:
         size = stored.image_size if stored else _size_of_long_photos(imported.card, train)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from vit_jax.data import decoding, formats, intensity
 from vit_jax.data.own import cache, twins
-from vit_jax.data.preprocessing import decoders
+from vit_jax.data.preprocessing import decoding_threads
 from vit_jax.system import terminal
 
 RECORD = np.dtype(
@@ -50,7 +50,7 @@ def inspect_all(dataset: object, paths: Sequence[str]) -> tuple[np.ndarray, dict
     tasks = [new[n : n + _FILES_PER_TASK] for n in range(0, len(new), _FILES_PER_TASK)]
     try:
         with terminal.progress_bar("Checking images", len(new), " images") as bar:
-            for done in decoders().map(inspect, tasks):
+            for done in decoding_threads().map(inspect, tasks):
                 bar.update(done)
     finally:  # an interrupted start keeps its progress
         if (records["digest"][new] != b"").any():

@@ -44,9 +44,8 @@ class Pins:
             of_unit[collection.units[n]].update([split] if split else [])
         members = collections.defaultdict(list)
         for (n, name), split in zip(drawn, known, strict=True):
-            members[split or max(of_unit[collection.units[n]] or [name], key=_ORDER.index)].append(
-                n
-            )
+            home = split or max(of_unit[collection.units[n]] or [name], key=_ORDER.index)
+            members[home].append(n)
         return Splits(*(PhotoSource(collection, collection.ordered(members[s])) for s in _ORDER))
 
     def _known(self, collection: Collection, drawn: list[tuple[int, str]]) -> list[str | None]:

@@ -11,7 +11,7 @@ from vit_jax.config.schema import Config
 from vit_jax.data.decoding import Named
 from vit_jax.data.own import names
 from vit_jax.data.own.listing import Refusal
-from vit_jax.data.preprocessing import decoders
+from vit_jax.data.preprocessing import decoding_threads
 from vit_jax.data.shards import naming
 from vit_jax.data.shards.examples import Fields
 from vit_jax.data.shards.index import Shard, open_shard
@@ -103,7 +103,7 @@ def _fields(config: Config) -> Fields:
 def _opened(paths: Sequence[Path], fields: Fields) -> dict[Path, Shard]:
     opened = {}
     with terminal.progress_bar("Checking", len(paths), " shards") as bar:
-        for shard in decoders().map(functools.partial(open_shard, fields=fields), paths):
+        for shard in decoding_threads().map(functools.partial(open_shard, fields=fields), paths):
             opened[shard.path] = shard
             bar.update()
     return opened

@@ -92,7 +92,7 @@ def _scanned(path: Path, fields: Fields, copy: IO[bytes]) -> dict[str, Any]:
     try:
         class_names = reader.class_names(path, fields)
         for name, picture, label, position in reader.examples(path, fields):
-            if (text := names.whole_number(str(label).strip())) in ("None", "", "-1"):
+            if label is None or (text := names.whole_number(str(label).strip())) in ("", "-1"):
                 unlabelled += 1
                 continue
             try:

@@ -43,9 +43,7 @@ def rounded(weights: np.ndarray, covariance: np.ndarray, top: int) -> np.ndarray
     count = weights.shape[-1]
     variance = np.trace(covariance, axis1=1, axis2=2)[:, None, None].astype(np.float64) / count
     damped = covariance / variance.clip(1e-30) + _DAMPING * np.eye(count)
-    spread = np.linalg.cholesky(
-        np.linalg.inv(damped)
-    )  # [input, the earlier one that it makes up for]
+    spread = np.linalg.cholesky(np.linalg.inv(damped))  # [input, an earlier one it makes up for]
     step, largest = np.abs(weights).max(axis=-1).clip(1e-30) / top, np.abs(weights).argmax(axis=-1)
     result, errors = np.empty_like(weights), np.empty_like(weights.mT, order="C")
     for n in range(count):

@@ -86,12 +86,8 @@ def _translate(graph: Graph, equation: Any, inputs: list[Any]) -> list[Any]:
     if name == "broadcast_in_dim":  # ONNX broadcasts by itself, so only the axes are added
         axes = [n for n in range(len(shape)) if n not in params["broadcast_dimensions"]]
         x = _tensor(inputs[0], equation.invars[0])
-        return [
-            _Value(
-                graph.node("Unsqueeze", x, integers(axes)) if axes else graph.node("Identity", x),
-                False,
-            )
-        ]
+        y = graph.node("Unsqueeze", x, integers(axes)) if axes else graph.node("Identity", x)
+        return [_Value(y, is_whole=False)]
     if name in operations.ELEMENTWISE:
         pairs = list(zip(inputs, equation.invars, strict=True))
         is_whole = any(getattr(x, "is_whole", True) and v.aval.shape == shape for x, v in pairs)

@@ -1,7 +1,7 @@
 """DINO's fields. DINOv2 without registers is a plain ViT, and belongs to that family."""
 
 import dataclasses
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import flax.linen as nn
 
@@ -44,11 +44,3 @@ class DinoConfig(TransformerConfig, PatchFamily):
 
     def backbone(self, image_size: Size | None) -> nn.Module:
         return Dino(self, image_size)
-
-    def poolings(self) -> dict[str, Self]:
-        if not self.has_class_token:
-            return super().poolings()
-        return {
-            "class token": dataclasses.replace(self, pool="token"),
-            "class token and mean patch": dataclasses.replace(self, pool="both"),
-        }

@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax.config.parsing import Count, FieldError, NonNegative, Width
 from vit_jax.models import positions, stems
-from vit_jax.models.family import Layout, Size, Weights
+from vit_jax.models.family import ImageFamily, Layout, Size, Weights
 from vit_jax.models.tracing import Layer, Tree
 from vit_jax.models.transformer import TransformerConfig
 from vit_jax.models.vit import initialization
@@ -122,9 +122,4 @@ class ViTConfig(TransformerConfig, PatchFamily):
         return config, super().resized(params, old, new)[1]
 
     def poolings(self) -> dict[str, Self]:
-        if not self.has_class_token or self.pre_logits:
-            return super().poolings()
-        return {
-            "class token": dataclasses.replace(self, pool="token"),
-            "class token and mean patch": dataclasses.replace(self, pool="both"),
-        }
+        return ImageFamily.poolings(self) if self.pre_logits else super().poolings()

@@ -74,6 +74,12 @@ class PatchFamily(ImageFamily):
             log.info("Resized the positions from %dx%d to %dx%d patches.", *grids[0], *grids[1])
         return self, {**params, "backbone": backbone}
 
+    def poolings(self) -> dict[str, Self]:
+        if not self.has_class_token:
+            return super().poolings()
+        pools = {"class token": "token", "class token and mean patch": "both"}
+        return {name: dataclasses.replace(self, pool=x) for name, x in pools.items()}  # type: ignore[type-var]
+
     def feature_maps(
         self, network: nn.Module, variables: Tree, images: Array, layout: Layout
     ) -> list[Array]:
