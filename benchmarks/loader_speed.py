@@ -83,12 +83,12 @@ def main(argv: list[str] | None = None) -> None:
     on_shards = {} if smoke else {IN_PROCESSES: sys.executable, "webdataset": options.torch_python}
     kinds = {"web photos": ((64, 48), 4, 1)} if smoke else KINDS
     with tempfile.TemporaryDirectory() as name:
-        folder, os.environ["VIT_JAX_DATA_DIR"] = Path(name), name
+        folder = Path(name)
         for kind, (size, files, batches) in kinds.items():
             paths[kind] = photos.write_jpegs(folder / kind, files, size, 6, smoke)
             print(f"{kind}, {size[0]}x{size[1]}:")
             results[kind] = race(folder / kind, batches, ours | on_files)
-        web = paths["web photos"]
+        web, os.environ["VIT_JAX_DATA_DIR"] = paths["web photos"], name  # for the shards' notes
         print("web photos in tar shards:")
         shards = write_shards(folder / "shards", web, 8)
         results["shards"] = race(shards, kinds["web photos"][2], ours | on_shards)

@@ -27,11 +27,11 @@ class Source:
         else:
             import transformers
 
-            self.has_head = config["architectures"][0].endswith("ForImageClassification")
+            self.has_head = config.get("architectures", [""])[0].endswith("ForImageClassification")
             kind = "AutoModelForImageClassification" if self.has_head else "AutoModel"
             self.model = getattr(transformers, kind).from_pretrained(folder).eval()
             self.towers = self.model
-            if config["architectures"] == ["SiglipModel"]:
+            if config["model_type"] == "siglip" and not self.has_head:
                 self.model = self.towers.vision_model
             self.processor = transformers.AutoImageProcessor.from_pretrained(folder)
         self.folder, self.mode = folder, {"compile": False, "autocast": False}

@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 from humanfriendly import format_timespan
@@ -17,7 +17,7 @@ from vit_jax.training.descent import Schedule, Trainer
 
 _SHARES_OF_PEAK = 0.45, 0.2  # of a well-fed large model, and of a small one
 _SHORTEST_STEP = 0.002  # seconds, for launching its kernels
-_PHOTOS_PER_CORE = 300  # each second: see "Loading photos" in docs/performance.md
+_PHOTOS_PER_CORE = 400  # each second: see "Loading photos" in docs/performance.md
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Target:
     def explain(self, plan: dict, config: Config, unit: str) -> list[str]:
         slow, fast = plan["examples_per_second"]
         seconds = plan["seconds"] or [1e6 / max(1, speed) for speed in (fast, slow)]
-        times = " to ".join(format_timespan(math.ceil(x), max_units=2) for x in seconds)
+        times = _span(format_timespan(math.ceil(x), max_units=2) for x in seconds)
         high, low = _SHARES_OF_PEAK
         lines = [
             f"Time      {times}{'' if plan['seconds'] else f' for a million {unit}'}, "
-            f"at {slow:,} to {fast:,} {unit} per second",
+            f"at {_span((f'{slow:,}', f'{fast:,}'))} {unit} per second",
             f"Batch     up to {plan['largest_batch']:,} fits without accumulation",
         ]
         if config.augment.resized_crop < 1:
@@ -100,3 +100,8 @@ def fewest_parts(examples: int, fits: Callable[[int], bool]) -> int | None:
         return 1
     first = bisect.bisect_left(choices, True, key=fits)
     return choices[first] if first < len(choices) else None
+
+
+def _span(ends: Iterable[str]) -> str:
+    """A single value, where both ends read the same."""
+    return " to ".join(dict.fromkeys(ends))
