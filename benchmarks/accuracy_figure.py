@@ -22,7 +22,12 @@ from vit_jax.report import drawing
 
 Point = tuple[float, float]  # FLOPs, and test accuracy in per cent
 
-OURS = {"ViT": "vit_cifar", "hybrid": "vit_cifar-conv", "ResNet": "resnet_cifar"}
+OURS = {
+    "ViT": "vit_cifar",
+    "hybrid": "vit_cifar-conv",
+    "ResNet": "resnet_cifar",
+    "deeper\nResNet": "resnet_cifar-record",
+}
 PUBLISHED = {  # the model, its epochs and its accuracy
     "ViT (ViT-CIFAR)": (ViTConfig(384, 7, 12, 384), 200, 90.92),
     "ViT (SPT_LSA_ViT)": (ViTConfig(192, 9, 12, 384), 300, 93.58),
@@ -31,8 +36,8 @@ PUBLISHED = {  # the model, its epochs and its accuracy
     "ResNet-110 (He et al.)": (ResNetConfig(depth=110), 164, 93.57),
     "ResNet-18 (Cutout)": (ResNetConfig(depth=18), 200, 95.28),
 }
-STATED = {"airbench design (Hiverge)": (2.6e14, 93.16)}
-LABELLED_RIGHT = (*STATED, "ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
+STATED = {"airbench design\n(Hiverge)": (2.6e14, 93.16)}
+LABELLED_RIGHT = ("deeper\nResNet", "ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
 
 
 def training_flops(model: ImageFamily, epochs: int) -> int:
@@ -55,7 +60,7 @@ def draw(ours: dict[str, Point], theirs: dict[str, Point]) -> Figure:
         shift, side = (7, "left") if title in LABELLED_RIGHT else (-7, "right")
         ink = colour if title in ours else "black"
         axes.annotate(title, point, (shift, 0), ha=side, color=ink, **text)
-    axes.set(xscale="log", xlim=(4e13, 2e17), ylim=(88, 97.5), xlabel="training FLOPs")
+    axes.set(xscale="log", xlim=(3e13, 2e17), ylim=(88, 97.5), xlabel="training FLOPs")
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:.0e}".replace("+", ""))
     axes.set_ylabel("CIFAR-10 test accuracy (%)")
     axes.grid(alpha=0.25)

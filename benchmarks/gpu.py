@@ -35,7 +35,7 @@ TIMM_NAMES = {
 }
 TARGET = 0.94
 CIFAR_RUNS = {  # the config, and the epochs to try
-    "cifar-resnet": ("configs/resnet_cifar.py:record", (20, 30, 45)),
+    "cifar-resnet": ("configs/resnet_cifar.py:record", (45, 70, 100)),
     "cifar-vit": ("configs/vit_cifar.py:full", (100, 200)),
 }
 

@@ -1,7 +1,7 @@
 """Residual networks for CIFAR-10, from scratch.
 
 (default)  a shallow, wide network, within 1e14 FLOPs
-:record    a deeper one, sized for 94% within 6e14 FLOPs
+:record    a deeper one, within 6e14 FLOPs
 :resnet18, :resnet20, ..., :resnet110  He et al.'s networks, with AdamW
 :full      for an accelerator. It aims at 96% and is unmeasured.
 """
