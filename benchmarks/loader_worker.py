@@ -13,11 +13,14 @@ BATCH, SIDE, SMALLEST = 32, 224, 0.08
 
 
 def ours(folder: str) -> Iterator[Any]:
+    from vit_jax.data.catalog import open_dataset
     from vit_jax.data.loader import ImageLoader, Order
+    from vit_jax.data.preprocessing import Preprocessing
     from vit_jax.system import parallel, runtime
 
     runtime.configure()
-    source, preprocessing = _our_parts(folder)
+    source = open_dataset(folder).split("train")
+    preprocessing = Preprocessing(SIDE, SIDE, (0.5,) * 3, (0.5,) * 3)
     loader = ImageLoader(source, preprocessing, parallel.make_mesh())
     return loader.shuffled(Order(len(source), BATCH, 0), 0, SMALLEST)
 
@@ -45,14 +48,6 @@ def pytorch(folder: str) -> Iterator[Any]:
     return iter(
         torch.utils.data.DataLoader(dataset, BATCH, sampler=endless, num_workers=os.cpu_count())
     )
-
-
-def _our_parts(folder: str) -> tuple[Any, Any]:
-    from vit_jax.data.catalog import open_dataset
-    from vit_jax.data.preprocessing import Preprocessing
-
-    source = open_dataset(folder).split("train")
-    return source, Preprocessing(SIDE, SIDE, (0.5,) * 3, (0.5,) * 3)
 
 
 class Contender:

@@ -12,6 +12,7 @@ import numpy as np
 
 from vit_jax.api import quantizing
 from vit_jax.api.classifier import as_model
+from vit_jax.api.models import Model
 from vit_jax.config.parsing import parse_value
 from vit_jax.exporting import Servable
 from vit_jax.inference.images import ImageRunner
@@ -64,38 +65,18 @@ def export(
     target = Path(out or f"model{_SUFFIXES[format]}").expanduser().resolve()
     _require_free(writer.existing(target), format, force)
     opened = as_model(source, model)
-    task = opened.image_task
-    task.runner.card.network  # noqa: B018 (an ONNX file has none, and says so)
-    servable = Servable(
-        task.runner.card,
-        jax.device_get(opened.variables),
-        task.activate,
-        task.output_name,
-        task.calibration,
-    )
-    if format != "safetensors" and not servable.card.class_names:
-        raise UserError(f"{opened.name} has no head. Fine-tune it, or use --format=safetensors.")
+    servable = _servable(opened, format)
     quantizer = quantizing.Quantizer.of(opened, quantize, dataset) if quantize else None
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with files.staging_folder(target.parent) as staging:
         writer.write(staging / target.name, servable)
-        error = _difference(writer, staging / target.name, servable)
-        if not error <= _TOLERANCE:
-            raise UserError(
-                f"The {format} export differs from the model by {error:.1e} of its largest output, "
-                "so it was not kept. Try another --format."
-            )
+        error = _require_agreement(writer, staging / target.name, servable, format)
         if quantizer:
             quantizer.apply(staging / target.name, servable)
         if any_size:
             writer.add_resizing(staging / target.name, servable)
-        written = [path for path in staging.rglob("*") if path.is_file()]
-        size = humanfriendly.format_size(sum(path.stat().st_size for path in written))
-        for path in written:
-            final = target.parent / path.relative_to(staging)
-            final.parent.mkdir(exist_ok=True)
-            path.replace(final)
+        size = humanfriendly.format_size(_move_files(staging, target.parent))
     subject = "Before quantizing, it matched" if quantizer else "It matches"
     log.info(f"Wrote {target} ({size}). {subject} the model within {error:.0e}.")
 
@@ -109,6 +90,37 @@ def _format(format: str | None, out: str | os.PathLike[str] | None, is_onnx_only
     if is_onnx_only and format != "onnx":
         raise UserError("--any-size and --quantize are for ONNX. Give --out=model.onnx.")
     return format
+
+
+def _servable(model: Model, format: str) -> Servable:
+    task, card = model.image_task, model.image_task.runner.card
+    card.network  # noqa: B018 (an ONNX file has none, and says so)
+    if format != "safetensors" and not card.class_names:
+        raise UserError(f"{model.name} has no head. Fine-tune it, or use --format=safetensors.")
+    variables = jax.device_get(model.variables)
+    return Servable(card, variables, task.activate, task.output_name, task.calibration)
+
+
+def _require_agreement(writer: Any, path: Path, servable: Servable, format: str) -> float:
+    """Returns the difference, if it is small enough."""
+    error = _difference(writer, path, servable)
+    if not error <= _TOLERANCE:
+        raise UserError(
+            f"The {format} export differs from the model by {error:.1e} of its largest output, "
+            "so it was not kept. Try another --format."
+        )
+    return error
+
+
+def _move_files(staging: Path, folder: Path) -> int:
+    """Returns their size in bytes."""
+    written = [path for path in staging.rglob("*") if path.is_file()]
+    size = sum(path.stat().st_size for path in written)
+    for path in written:
+        final = folder / path.relative_to(staging)
+        final.parent.mkdir(exist_ok=True)
+        path.replace(final)
+    return size
 
 
 def _difference(writer: Any, path: Path, servable: Servable) -> float:

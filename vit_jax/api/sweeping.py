@@ -1,5 +1,6 @@
 """The two ways to choose a sweep's trials: a grid, and Optuna's search (Akiba et al., 2019)."""
 
+import functools
 import logging
 from typing import Any
 
@@ -58,16 +59,17 @@ def search(space: Space, sweep: Sweep, budget: int) -> None:
             values = {name: _as_flag(trial.params[name]) for name in space.fields}
             sweep.entries.append(Entry(f"trial-{number + 1:03}", values))
         entry = sweep.entries[number]
-
-        def prune(step: int, row: dict[str, Any], trial: Any = trial, entry: Entry = entry) -> None:
-            if "val_loss" in row and 0 < len(curve := _curve(sweep.run(entry), row)) < _VALIDATIONS:
-                for index, value in enumerate(curve):
-                    if index not in trial.study.trials[-1].intermediate_values:
-                        trial.report(value, index)
-                if trial.should_prune():
-                    raise trials.Hopeless
-
+        prune = functools.partial(_stop_if_behind, trial, sweep.run(entry))
         _attempt(space, sweep, entry, f"Trial {number + 1} of {budget}", Trial(_VALIDATIONS), prune)
+
+
+def _stop_if_behind(trial: Any, run: Run, step: int, row: dict[str, Any]) -> None:
+    if "val_loss" in row and 0 < len(curve := _curve(run, row)) < _VALIDATIONS:
+        for index, value in enumerate(curve):
+            if index not in trial.study.trials[-1].intermediate_values:
+                trial.report(value, index)
+        if trial.should_prune():
+            raise trials.Hopeless
 
 
 def _attempt(
@@ -102,7 +104,7 @@ def _study(space: Space, sweep: Sweep, earlier: list[Entry]) -> Any:
                 state=optuna.trial.TrialState["COMPLETE" if is_finished else "PRUNED"],
                 params=_parameters(space, entry.values),
                 distributions=_distributions(space),
-                value=trials.Validation.of(run).merit if is_finished else None,
+                value=trials.final_merit(run) if is_finished else None,
                 intermediate_values=dict(enumerate(_curve(run) if run.exists() else ())),
             )
         )
@@ -111,7 +113,8 @@ def _study(space: Space, sweep: Sweep, earlier: list[Entry]) -> Any:
 
 def _curve(run: Run, *more: dict[str, Any]) -> list[float]:
     """The merit of each validation so far. `more` are rows that may not be stored yet."""
-    metric, key = trials.metric_of(run), "val_" + trials.metric_of(run).name
+    metric = trials.metric_of(run)
+    key = f"val_{metric.name}"
     rows = {row["step"]: row for row in (*read_rows(run.folder), *more) if "seconds" in row}
     return [trials.merit(metric, row[key]) for row in rows.values() if key in row]
 

@@ -1,6 +1,5 @@
 """Trains many runs in a row, for sweeps and studies. One that fails does not stop the others."""
 
-import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -54,20 +53,10 @@ def attempt(
     return "finished"
 
 
-@dataclasses.dataclass(frozen=True)
-class Validation:
-    metric: Metric
-    score: float
-
-    @classmethod
-    def of(cls, run: Run) -> "Validation":
-        """Of a finished run."""
-        metric, result = metric_of(run), run.result() or {}
-        return cls(metric, result[f"val_{metric.name}"])
-
-    @property
-    def merit(self) -> float:
-        return merit(self.metric, self.score)
+def final_merit(run: Run) -> float:
+    """Of a finished run, in validation."""
+    metric = metric_of(run)
+    return merit(metric, (run.result() or {})[f"val_{metric.name}"])
 
 
 def metric_of(run: Run) -> Metric:
@@ -81,4 +70,4 @@ def merit(metric: Metric, score: float) -> float:
 
 def best_of(runs: dict[Any, Run]) -> Any:
     """The key of the best of some finished runs, by validation. The first wins a tie."""
-    return max(runs, key=lambda key: Validation.of(runs[key]).merit)
+    return max(runs, key=lambda key: final_merit(runs[key]))

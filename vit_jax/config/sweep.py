@@ -93,15 +93,16 @@ class Space:
         return (dict(zip(self.fields, row, strict=True)) for row in itertools.product(*each))
 
     def _checked(self, values: Values) -> Config:
-        if error := self._error(values):
-            raise error
-        return self.config(values)
+        try:
+            return self.config(values)
+        except UserError as error:
+            raise UserError(f"With {described(values)}: {error}") from None
 
     def _error(self, values: Values) -> UserError | None:
         try:
-            self.config(values)
+            self._checked(values)
         except UserError as error:
-            return UserError(f"With {described(values)}: {error}")
+            return error
         return None
 
 
