@@ -18,6 +18,17 @@ SIZES = {  # the recipes' own are shaped for 1e14 FLOPs
     "resnet_cifar": {"model.widths": (32, 64, 128), "batch": 128},
 }
 STANDARD = {"model.init": "standard", "model.relative_bias": False, "model.local_init": 0.0}
+RATE_SEARCH = {
+    "factors": (0.5, 1.0, 2.0, 4.0),
+    "share": {  # of a run's length; for the others it is a quarter
+        "vit-short": 1.0,  # a quarter would be 40 steps
+        "resnet-short": 1.0,
+        "vit-tenth": 0.5,  # a quarter would end before the images have been seen four times
+        "resnet-tenth": 0.5,
+        "vit-tenth-plain": 0.5,
+        "resnet-tenth-plain": 0.5,
+    },
+}
 QUESTIONS = {
     "ViT against ResNet": ("vit", "resnet"),
     "Accuracy against compute": (
@@ -85,7 +96,6 @@ def get_config(preset: str = "default") -> ConfigDict:
         "resnet-transfer": transfer("hf:timm/resnet18.a1_in1k", 160),
     }
     seeds = {"vit": 3, "resnet": 3} if preset == "default" else 3
-    rate_search = {"factors": (0.5, 1.0, 2.0, 4.0), "share": 0.25}
     return ConfigDict(
-        {"variants": variants, "seeds": seeds, "questions": QUESTIONS, "rate_search": rate_search}
+        {"variants": variants, "seeds": seeds, "questions": QUESTIONS, "rate_search": RATE_SEARCH}
     )

@@ -6,11 +6,13 @@ import shlex
 import shutil
 
 import pytest
+from ml_collections import ConfigDict
 from PIL import Image
 
 import vit_jax
 from tests.helpers import ROOT, TINY, rows, snapshot
 from vit_jax.api import trials
+from vit_jax.config.study import freeze_study
 from vit_jax.config.sweep import Choices, Space, Span
 from vit_jax.storage.run import Run
 from vit_jax.storage.sweep import Sweep
@@ -63,7 +65,7 @@ def quick_trials(finished_run, monkeypatch):
             for listener in own.callbacks:
                 listener(step, row)
         tested = {} if trial else {"test_accuracy": score, "test_examples": 9}
-        Run(folder).finish({"val_accuracy": score, **tested})
+        Run(folder).finish({"val_accuracy": score, "steps": config.total_steps, **tested})
 
     interrupt = []
     monkeypatch.setattr(trials, "run_training", train)
@@ -143,9 +145,21 @@ import ml_collections, vit_jax
 def get_config():
     variants = {{name: vit_jax.load_config({str(TINY)!r}) for name in ("z", "a")}}
     variants["z"].base_lr, variants["a"].base_lr = 0.005, 0.04
-    return {wrap}({{"variants": variants, "seeds": 2, "rate_search": {{"factors": (0.5, 1, 2)}}}})
+    search = {{"factors": (0.5, 1, 2), "share": {{"a": 0.5}}}}
+    return {wrap}({{"variants": variants, "seeds": 2, "rate_search": search}})
 """)
-    status, out, _ = cli("study", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}/runs")
+    status, out, error = cli("study", f"--config={tmp_path}/study.py", f"--workdir={tmp_path}/runs")
     assert quick_trials[0] == [0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.01, 0.01, 0.02, 0.02]
-    assert Run(tmp_path / "runs/rate-search/a-x2").config().total_steps == 3
+    searched = [Run(tmp_path / f"runs/rate-search/{name}-x2").config() for name in "za"]
+    assert [config.total_steps for config in searched] == [3, 6]
+    assert (out + error).count("favour high rates") == 1  # of z, which takes a higher one
     assert status == 0 and out.index("\nz ") < out.index("\na ")
+
+
+@pytest.mark.parametrize(
+    ("share", "message"), [({"b": 0.5}, "no variant 'b'"), ({"a": 2}, "at most 1"), (0, "above 0")]
+)
+def test_a_wrong_share_is_refused(share, message):
+    study = {"variants": {"a": vit_jax.load_config(str(TINY))}, "rate_search": {"share": share}}
+    with pytest.raises(vit_jax.UserError, match=message):
+        freeze_study(ConfigDict(study), {})

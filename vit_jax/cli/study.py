@@ -16,18 +16,19 @@ from vit_jax.report import page, records
 from vit_jax.storage.run import Run
 from vit_jax.system import files, runtime
 
+_FEW_STEPS = 100  # a shorter search ends while a rate that is too high still looks good
+
 log = logging.getLogger(__name__)
 
 
 def command(config: str, overrides: Mapping[str, str], workdir: str | None) -> int:
     """Returns 1 if some run failed, after training and comparing all the others."""
     study = freeze_study(load_config(config), overrides)
-    folder, variants = files.resolve(workdir or default_workdir(config)), study.variants
-    if study.rate_search:
-        variants = {
-            name: _tuned(name, configs, study.rate_search, folder / "rate-search")
-            for name, configs in variants.items()
-        }
+    folder = files.resolve(workdir or default_workdir(config))
+    variants = study.variants | {
+        name: _tuned(name, study.variants[name], search, folder / "rate-search")
+        for name, search in study.rate_searches.items()
+    }
     runs = {
         name: [(one, Run(folder / f"{name}-seed{one.seed}")) for one in configs]
         for name, configs in variants.items()
@@ -82,4 +83,10 @@ def _tuned(
     best = trials.best_of(finished) if finished else 1
     is_at_end = len(short) > 2 and best in (min(short), max(short))
     log.info(f"{name} takes {best:g} times its learning rate{', an end of the range' * is_at_end}.")
+    steps = (finished[best].result() or {})["steps"] if finished else 0
+    if best > 1 and search.share < 1 and steps < _FEW_STEPS:
+        log.warning(
+            f"Its search had only {steps} steps, and so few favour high rates. Give it a larger "
+            "share in rate_search."
+        )
     return [with_rates(config, best) for config in configs]

@@ -48,7 +48,7 @@ def with_rates(config: Config, factor: float) -> Config:
 class Study:
     variants: dict[str, list[Config]]  # one config per seed
     questions: dict[str, list[str]]  # the variants that each compares
-    rate_search: RateSearch | None = None
+    rate_searches: dict[str, RateSearch]  # by variant; empty if the study has none
 
 
 def freeze_study(study: ConfigDict, flags: Mapping[str, str]) -> Study:
@@ -64,7 +64,9 @@ def freeze_study(study: ConfigDict, flags: Mapping[str, str]) -> Study:
     variants, seeds = values["variants"], values.get("seeds", 1)
     seeds = seeds if isinstance(seeds, Mapping) else dict.fromkeys(variants, seeds)
     questions = {title: list(names) for title, names in values.get("questions", {}).items()}
-    for name in {*seeds, *(name for names in questions.values() for name in names)} - set(variants):
+    searches = _rate_searches(values.get("rate_search"), variants)
+    asked = (name for names in questions.values() for name in names)
+    for name in {*seeds, *searches, *asked} - set(variants):
         raise UserError(f"The study has no variant {name!r}. {suggestion(str(name), variants)}")
     return Study(
         {
@@ -72,8 +74,19 @@ def freeze_study(study: ConfigDict, flags: Mapping[str, str]) -> Study:
             for name, fields in variants.items()
         },
         questions,
-        parse_value(RateSearch | None, values.get("rate_search"), "rate_search"),
+        searches,
     )
+
+
+def _rate_searches(fields: Any, variants: Mapping[str, Any]) -> dict[str, RateSearch]:
+    """`share` may be a dict by variant, and those that it leaves out take the default."""
+    if fields is None:
+        return {}
+    each = dict.fromkeys(variants, fields)
+    if isinstance(fields, Mapping) and isinstance(fields.get("share"), Mapping):
+        shares = dict.fromkeys(variants, RateSearch.share) | dict(fields["share"])
+        each = {name: {**fields, "share": share} for name, share in shares.items()}
+    return {name: parse_value(RateSearch, own, "rate_search") for name, own in each.items()}
 
 
 def _its_own(flags: Mapping[str, str], fields: Any, variants: Mapping[str, Any]) -> dict[str, str]:
