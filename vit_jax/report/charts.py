@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from vit_jax.models.card import ImageCard
-from vit_jax.report.drawing import bare, canvas, colour, dashes, label
+from vit_jax.report.drawing import bare, canvas, colour, dashes, label, logarithmic_x
 from vit_jax.report.records import Group
 from vit_jax.tasks.scores import MOST_IN_A_MATRIX, most_confused
 
@@ -62,7 +62,8 @@ def by_compute(groups: Sequence[Group]) -> Figure | None:
     legend = {}
     for number, (title, points) in enumerate(families.items()):
         (legend[title],) = axes.plot(*zip(*sorted(points), strict=True), "o-", color=colour(number))
-    axes.set(xscale="log", xlabel="training FLOPs", ylabel="test accuracy, %")
+    logarithmic_x(axes, min(map(min, budgets)), max(map(max, budgets)))
+    axes.set(xlabel="training FLOPs", ylabel="test accuracy, %")
     axes.grid(alpha=0.25)
     add_legend(figure, legend)
     return figure

@@ -11,6 +11,7 @@ import numpy as np
 from etils import epath
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from PIL import Image
 
 from vit_jax.system import files
@@ -43,6 +44,14 @@ def styled() -> Iterator[None]:
 def canvas(width: float = 4.6, height: float = 3.4) -> tuple[Figure, Axes]:
     figure = Figure((width, height), layout="constrained")
     return figure, figure.subplots()
+
+
+def logarithmic_x(axes: Axes, low: float, high: float) -> None:
+    """With plain numbers. Matplotlib's own are formulas, which our style does not typeset."""
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 300 * low else (1,), numticks=7))
+    axes.xaxis.set_major_formatter("{x:g}")
 
 
 def colour(number: int) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from vit_jax.report.charts import add_legend
-from vit_jax.report.drawing import canvas, colour, label
+from vit_jax.report.drawing import canvas, colour, label, logarithmic_x
 from vit_jax.report.tables import Table
 from vit_jax.storage.metrics import read_rows
 from vit_jax.storage.sweep import Entry, Sweep
@@ -55,8 +55,9 @@ def plot(trials: Sequence[Scored], field: str, order: Sequence[str], metric: Met
     places: dict[str, float] = {text: n for n, text in enumerate(texts)}
     try:
         places = {text: float(text) for text in texts}
-        if 0 < 10 * min(places.values()) <= max(places.values()):
-            axes.set_xscale("log")
+        low, high = min(places.values()), max(places.values())
+        if 0 < 10 * low <= high:
+            logarithmic_x(axes, low, high)
         if len(texts) == len(order):
             axes.set_xticks([*places.values()], texts)
             axes.minorticks_off()
