@@ -1,5 +1,7 @@
 """What a ViT's training costs as its sequence grows: the study's ViT, at patches of 16 down to 1.
 
+It has no relative bias, whose lookup would hide attention's own cost.
+
 python -m benchmarks.sequence_length [--out=FILE.json]
 """
 
@@ -23,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
             flags = {"model.patch_size": str(patch), "total_steps": "1000", "batch": "64"}
             flags |= {"eval_every": "0", "checkpoint_every": "0"}
             flags = workers.SMOKE | flags | {"image_size": "32"} if options.smoke else flags
-            config = freeze(load_config("vit_vs_resnet").variants.vit, flags)
+            config = freeze(load_config("vit_vs_resnet").variants["vit-standard-init"], flags)
             worker = stack.enter_context(Worker("jax_worker", dataclasses.asdict(config)))
             results[(32 // patch) ** 2] = worker.ask("describe")
             turns[(32 // patch) ** 2] = functools.partial(worker.ask, "speed", steps)

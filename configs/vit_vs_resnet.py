@@ -1,7 +1,7 @@
 """The usual claims about ViTs and ResNets, tested on CIFAR-10 at equal compute: `vit-jax study`.
 
-(default)  1e13 FLOPs a run, for a CPU
-:full      1e15 FLOPs a run and three seeds for all, for an accelerator. Unmeasured.
+(default)  1e13 FLOPs for most runs, for a CPU
+:full      1e15 FLOPs and three seeds for all, for an accelerator. Unmeasured.
 """
 
 from typing import Any
