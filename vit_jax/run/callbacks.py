@@ -92,7 +92,9 @@ class StopEarly:
         if not step.is_last and progress.stale < self.patience:
             return
         if not step.is_last:
-            log.info(f"Stopping early: {progress.stale} validations brought no gain.")
+            log.info(
+                f"Stopping early: no gain in validation within the patience of {self.patience}."
+            )
             step.is_last = progress.is_over = True
         if progress.best_step not in (None, step.number):
             log.info(f"The model takes the weights of step {progress.best_step:,}, the best.")
