@@ -236,8 +236,9 @@ def test_processes_are_for_large_hosts_and_encoded_pictures(tmp_path, monkeypatc
 
 def test_a_host_reads_only_its_share(tmp_path, monkeypatch):
     _write(tmp_path / "sky", "sky-{split}-000{n}.tar")
-    source = open_dataset(str(tmp_path / "sky")).split("train")
-    (whole,) = _batches(source, 0, 1)
+    # Two sources, because the first loader's threads may still be reading ahead from theirs.
+    other, source = (open_dataset(str(tmp_path / "sky")).split("train") for _ in range(2))
+    (whole,) = _batches(other, 0, 1)
     asked, read = [], source.read
     monkeypatch.setattr(source, "read", lambda indices: asked.append(len(indices)) or read(indices))
     monkeypatch.setattr(parallel, "own_rows", lambda rows: np.split(rows, 4)[1])
