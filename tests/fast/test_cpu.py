@@ -75,6 +75,24 @@ def test_convolutions_and_their_gradients(shape, size, stride, padding):
 
 
 @pytest.mark.parametrize(
+    ("shape", "pads"),
+    [
+        ((6, 32, 32, 8), ((1, 0), (1, 0))),  # Winograd, in three parts
+        ((3, 7, 1, 8), ((0, 1), (0, 1))),  # ragged tiles
+        ((2, 5, 6, 8), ((0, 1), (1, 0))),  # not Winograd's
+    ],
+)
+def test_2x2_convolutions_that_keep_the_size(shape, pads):
+    random = np.random.default_rng(0)
+    x = random.standard_normal(shape, np.float32)
+    kernel = random.standard_normal((2, 2, 8, 5), np.float32)
+    layer = nn.Conv(5, (2, 2), padding=pads, use_bias=False)
+    quick, plain = _both_ways(layer, {"params": {"kernel": kernel}}, x)
+    assert_close(quick[0], reference.conv(np.pad(x, ((0, 0), *pads, (0, 0))), kernel, 1, 0), 1e-5)
+    assert_close(quick, plain, 2e-5)
+
+
+@pytest.mark.parametrize(
     "layer",
     [
         nn.Conv(6, (3, 3), 2, feature_group_count=6),

@@ -19,6 +19,8 @@ from vit_jax.models.layers import FeatureMap
 
 Pair = tuple[int, int]
 
+_KEEP_THE_SIZE = ((3, 3, 1, 1), (2, 2, 0, 1), (2, 2, 1, 0))  # a small kernel, and its padding
+
 
 def convolve(
     x: Array,
@@ -47,11 +49,12 @@ def convolve(
     if (*kernel.shape[:2], *strides, groups) == (1,) * 5 and pads == ((0, 0), (0, 0)):
         y = products.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0], dtype, on_amx)
         return y.reshape(*x.shape[:3], -1)
-    is_plain = (*strides, *dilation, *pads[0], *pads[1], groups) == (1,) * 9
-    if is_plain and kernel.shape[:2] == (3, 3) and x.shape[-1] >= 8:
+    is_plain = (*strides, *dilation, groups) == (1,) * 5 and pads[0] == pads[1]
+    if is_plain and (*kernel.shape[:2], *pads[0]) in _KEEP_THE_SIZE and x.shape[-1] >= 8:
         if not on_amx:
-            return winograd.conv3x3(x, kernel, dtype)
-        if min(x.shape[1:3]) >= 3:  # XLA swaps a smaller map with its kernel, which oneDNN refuses
+            return winograd.convolve(x, kernel, pads[0], dtype)
+        # XLA swaps a smaller map with its kernel, which oneDNN refuses.
+        if len(kernel) == 3 and min(x.shape[1:3]) >= 3:
             return onednn.conv3x3(x, kernel)
     return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype, on_amx)
 
