@@ -15,17 +15,17 @@ import vit_jax
 
 def budget(config: ConfigDict) -> None:
     config.model.update(design="pooled", depth=8, widths=(48, 128, 192), activation="gelu")
+    config.model.small_kernels = True
     config.augment.update(crop=2, flip="alternate", scales=(0.5, 0.75, 0.75, 1.0))
     config.optimizer.update(name="muon", muon_lr=0.1, momentum=0.7, beta2=0.99, muon_steps=3)
-    config.update(batch=256, epochs=9.5, base_lr=0.04, decay_type="linear")
+    config.update(batch=256, epochs=15.9, base_lr=0.04, decay_type="linear")
     config.update(weight_decay=0.05, label_smoothing=0.2)
 
 
 def record(config: ConfigDict) -> None:
     budget(config)
-    config.model.update(depth=11, widths=(48, 160, 224))
-    config.augment.update(crop=3, cutout=6)
-    config.optimizer.muon_lr = 0.08
+    config.model.update(depth=11, widths=(64, 192, 256))
+    config.augment.update(crop=3, cutout=8)
     config.update(batch=512, epochs=32, val_fraction=0.01, eval_every=1000, checkpoint_every=500)
 
 
@@ -37,7 +37,7 @@ def classic(config: ConfigDict, depth: int) -> None:
 
 def full(config: ConfigDict) -> None:
     budget(config)
-    config.model.update(depth=11, widths=(128, 384, 512))
+    config.model.update(depth=11, widths=(128, 384, 512), small_kernels=False)
     config.augment.update(crop=4, cutout=12, scales=(1.0,))
     config.update(batch=1024, epochs=60, progress_every=50, eval_every=1000, checkpoint_every=1000)
 

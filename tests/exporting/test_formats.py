@@ -28,6 +28,7 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (5, 28, 28, 1), np.uint8)
         ResNetConfig(depth=8, widths=(4, 6, 8), shortcut="pad", norm="group"),
         ResNetConfig(depth=50, stage_blocks=(1, 1), widths=(2, 4), stem="imagenet"),
         ResNetConfig(design="pooled", depth=11, widths=(4, 4, 4), norm="layer", activation="gelu"),
+        ResNetConfig(design="pooled", depth=8, widths=(4, 4, 4), small_kernels=True),
     ],
 )
 def test_every_architecture_runs_in_onnxruntime_at_any_batch(config, tmp_path):

@@ -34,9 +34,12 @@ def test_attention_and_rollout_follow_their_formulas():
     assert_close(found["rollout"], (second @ first)[0, 1:].reshape(4, 4))
 
 
-@pytest.mark.parametrize("design", ["classic", "pooled"])
-def test_grad_cam_weighs_channels_by_their_mean_gradient(design):
-    card, variables = _model(ResNetConfig(depth=8, widths=(4, 4, 8), design=design))
+@pytest.mark.parametrize(
+    ("design", "small_kernels"), [("classic", False), ("pooled", False), ("pooled", True)]
+)
+def test_grad_cam_weighs_channels_by_their_mean_gradient(design, small_kernels):
+    config = ResNetConfig(depth=8, widths=(4, 4, 8), design=design, small_kernels=small_kernels)
+    card, variables = _model(config)
     found, head = analysis.inspect(card, variables, PIXELS[0]), variables["params"]["head"]
 
     def logits(last):

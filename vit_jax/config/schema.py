@@ -242,5 +242,5 @@ LATER_FIELDS: dict[str, object] = {
     **dict.fromkeys(("model.rotary", "model.relative_bias", "model.mlp_conv"), False),
     **{"task": "auto", "resize": "auto", "calibrate": None, "finetune.head": "probe"},
     **{"teacher": None, "unlabelled": None, "distill.temperature": 2, "distill.label_weight": 0.25},
-    **{"patience": None, "extends": None},
+    **{"patience": None, "extends": None, "model.small_kernels": False},
 }

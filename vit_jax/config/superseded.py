@@ -12,7 +12,7 @@ from vit_jax.system.errors import UserError
 _CHANGED = {  # each recipe's fields that differ today, with their values then, written as flags
     "vit_cifar": {"epochs": "12.6", "model.relative_bias": "false", "model.local_init": "16"},
     "vit_cifar:conv": {"epochs": "16.7"},
-    "resnet_cifar": {"epochs": "9.8"},
+    "resnet_cifar": {"epochs": "9.8", "model.small_kernels": "false"},
 }
 
 

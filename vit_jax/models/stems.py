@@ -3,6 +3,7 @@
 The fixed whitening filters and the near-identity convolutions follow Keller Jordan's airbench.
 """
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -33,28 +34,38 @@ class Whitening(nn.Module):
 
 
 class ConvUnit(nn.Module):
-    """A 3x3 convolution, 2x2 max pooling if asked, normalisation and an activation."""
+    """A 3x3 or 2x2 convolution, 2x2 max pooling if asked, normalisation and an activation."""
 
     width: int
     norm: str
     activation: str
     epsilon: float
     pool: bool = False
+    padding: tuple[int, int] = (1, 1)  # before and after: 2 in all for a 3x3 kernel, 1 for a 2x2
 
     @nn.compact
     def __call__(self, x: FeatureMap, *, train: bool) -> FeatureMap:
-        x = nn.Conv(self.width, (3, 3), use_bias=False, kernel_init=near_identity, name="conv")(x)
+        x = nn.Conv(
+            self.width,
+            kernel_size=(sum(self.padding) + 1,) * 2,
+            padding=(self.padding,) * 2,
+            use_bias=False,
+            kernel_init=functools.partial(near_identity, centre=self.padding[0]),
+            name="conv",
+        )(x)
         if self.pool and min(x.shape[1:3]) > 1:
             x = MaxPool(2, 2)(x)
         x = feature_norm(x, self.norm, self.epsilon, train, name="norm")
         return ACTIVATIONS[self.activation](x)
 
 
-def near_identity(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+def near_identity(
+    key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32, *, centre: int
+) -> jax.Array:
     """Filters that pass their input on, as far as the channels go; the others are random."""
     shared = min(shape[2:])
     kernel = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape, dtype)
-    return kernel.at[..., :shared].set(0).at[1, 1, :shared, :shared].set(jnp.eye(shared))
+    return kernel.at[..., :shared].set(0).at[centre, centre, :shared, :shared].set(jnp.eye(shared))
 
 
 def whitening_filters(images: np.ndarray) -> np.ndarray:

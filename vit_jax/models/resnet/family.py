@@ -45,6 +45,8 @@ class ResNetConfig(ConvolutionalFamily):
     epsilon: Positive = 1e-5
     bottleneck: bool | None = None
     """Classic only; `None` does as the published network of this depth."""
+    small_kernels: bool = False
+    """Pooled only: 2x2 kernels, with two layers for each that `depth` puts in a residual branch."""
 
     title = "ResNet"
     block_types = (ResidualBlock, stems.ConvUnit)
@@ -82,7 +84,8 @@ class ResNetConfig(ConvolutionalFamily):
     @property
     def units_per_stage(self) -> int:
         """The convolutions in each stage of the pooled design."""
-        return (self.depth - 2) // 3
+        in_branch = (self.depth - 2) // 3 - 1
+        return 1 + in_branch * (2 if self.small_kernels else 1)
 
     def backbone(self, image_size: Size | None) -> nn.Module:
         return PooledResNet(self) if self.design == "pooled" else ResNet(self)

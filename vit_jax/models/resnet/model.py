@@ -1,6 +1,7 @@
 """Residual networks: He et al.'s (2016), and a shallow, wide design for short runs."""
 
 import functools
+import itertools
 from typing import TYPE_CHECKING
 
 import flax.linen as nn
@@ -75,7 +76,7 @@ class ResNet(nn.Module):
 class PooledResNet(nn.Module):
     """Whitening, then three stages that each convolve, pool, and add one residual branch.
 
-    The design follows Keller Jordan's airbench.
+    The design follows Keller Jordan's airbench, and its 2x2 kernels He and Sun (2015).
     """
 
     config: "ResNetConfig"
@@ -84,13 +85,15 @@ class PooledResNet(nn.Module):
     def __call__(self, x: FeatureMap, *, train: bool) -> Float[Array, "batch features"]:
         config = self.config
         x = ACTIVATIONS[config.activation](Whitening(name="whitening")(x))
+        # A 2x2 kernel shifts the map by half a pixel, so the next one shifts it back.
+        padding = itertools.cycle([(1, 0), (0, 1)] if config.small_kernels else [(1, 1)])
         for stage, width in enumerate(config.stage_widths):
             unit = functools.partial(
                 ConvUnit, width, config.norm, config.activation, config.epsilon
             )
-            y = x = unit(pool=True, name=f"stage{stage}_0")(x, train=train)
+            y = x = unit(pool=True, padding=next(padding), name=f"stage{stage}_0")(x, train=train)
             for index in range(1, config.units_per_stage):
-                y = unit(name=f"stage{stage}_{index}")(y, train=train)
+                y = unit(padding=next(padding), name=f"stage{stage}_{index}")(y, train=train)
             x = x + y
         # Maxima are large. Scaled down, they let the head share the norms' learning rate.
         return x.max(axis=(1, 2)) / 10
