@@ -23,10 +23,10 @@ def plain(config: ConfigDict) -> None:
 
 def conv(config: ConfigDict) -> None:
     plain(config)
-    config.model.update(stem="conv", stem_widths=(32, 64), width=128, depth=2)
+    config.model.update(stem="conv", stem_widths=(40, 96), small_kernels=True, width=128, depth=2)
     config.model.update(relative_bias=False, local_init=0.0)
     config.optimizer.update(muon_lr=0.05, momentum=0.8)
-    config.update(epochs=16.2, base_lr=0.01)
+    config.update(epochs=15.1, base_lr=0.01)
 
 
 def textbook(config: ConfigDict) -> None:

@@ -103,9 +103,11 @@ def vit(images, params, config, patch):
     flat = np.stack(
         [images[:, y : y + patch, x : x + patch].reshape(count, -1) for y, x in corners], 1
     )
-    z = dense(
-        flat, {**p["embedding"], "kernel": p["embedding"]["kernel"].reshape(-1, config.width)}
-    )
+    if config.stem == "conv":
+        z = conv_stem(images, p, config).reshape(count, -1, config.width)
+    else:
+        kernel = p["embedding"]["kernel"].reshape(-1, config.width)
+        z = dense(flat, {**p["embedding"], "kernel": kernel})
     if config.positions == "sincos":
         z = z + sincos(height // patch, width // patch, config.width)
     if config.pool == "token":
@@ -118,6 +120,26 @@ def vit(images, params, config, patch):
         last = p["encoder"]["norm"]
         z = standardize(z, -1, config.epsilon) * last["scale"] + last["bias"]
     return dense(z[:, 0] if config.pool == "token" else z.mean(1), params["head"])
+
+
+def whitened(images, p):
+    x = conv(np.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0)), "edge"), p["filters"], 1, 0)
+    return ACTIVATIONS["gelu"](np.concatenate([x, -x], -1))
+
+
+def conv_unit(x, p, pads, pool=False):
+    x = conv(np.pad(x, ((0, 0), pads, pads, (0, 0))), p["conv"]["kernel"], 1, 0)
+    x = windows(x, 2, 2, 0).max((-1, -2)) if pool else x
+    return ACTIVATIONS["gelu"](feature_norm(x, p["norm"], "batch"))
+
+
+def conv_stem(images, p, config):
+    """Of two layers, for patches of 4."""
+    before, after = ((1, 0), (0, 1)) if config.small_kernels else ((1, 1), (1, 1))
+    x = conv_unit(whitened(images, p["whitening"]), p["stem0"], before, pool=True)
+    if config.small_kernels:
+        x = x + conv_unit(conv_unit(x, p["stem0_1"], after), p["stem0_2"], before)
+    return conv_unit(x, p["stem1"], after, pool=True)
 
 
 def windows(x, size, stride, padding, fill=0.0):

@@ -40,20 +40,12 @@ def test_the_pooled_design_follows_its_formulas(small_kernels, paddings):
         design="pooled", depth=8, widths=(4, 6, 8), activation="gelu", small_kernels=small_kernels
     )
     network, variables, images = random_network(config, (16, 20, 3))
-    p, gelu = variables["params"]["backbone"], reference.ACTIVATIONS["gelu"]
-
-    def unit(x, name, pads, pool):
-        x = reference.conv(np.pad(x, ((0, 0), pads, pads, (0, 0))), p[name]["conv"]["kernel"], 1, 0)
-        x = reference.windows(x, 2, 2, 0).max((-1, -2)) if pool else x
-        return gelu(reference.feature_norm(x, p[name]["norm"], "batch"))
-
-    padded = np.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0)), "edge")
-    x = reference.conv(padded, p["whitening"]["filters"], 1, 0)
-    x = gelu(np.concatenate([x, -x], -1))
+    p = variables["params"]["backbone"]
+    x = reference.whitened(images, p["whitening"])
     for stage, (first, *branch) in enumerate(paddings):
-        y = x = unit(x, f"stage{stage}_0", first, pool=True)
+        y = x = reference.conv_unit(x, p[f"stage{stage}_0"], first, pool=True)
         for index, pads in enumerate(branch, 1):
-            y = unit(y, f"stage{stage}_{index}", pads, pool=False)
+            y = reference.conv_unit(y, p[f"stage{stage}_{index}"], pads)
         x = x + y
     expected = reference.dense(x.max((1, 2)) / 10, variables["params"]["head"])
     assert_close(_training_logits(network, variables, images), expected)

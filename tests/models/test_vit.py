@@ -40,6 +40,14 @@ def test_follows_the_formulas_on_non_square_images(options):
     assert_close(logits, reference.vit(images, variables["params"], config, patch=4), 1e-5)
 
 
+@pytest.mark.parametrize("small_kernels", [False, True])
+def test_the_conv_stem_follows_its_formulas(small_kernels):
+    config = ViTConfig(16, 1, 2, stem="conv", stem_widths=(6,), small_kernels=small_kernels)
+    network, variables, images = random_network(config, (8, 12, 3))
+    train = jax.jit(lambda *args: network.apply(*args, train=True, mutable="batch_stats")[0])
+    assert_close(train(variables, images), reference.vit(images, variables["params"], config, 4))
+
+
 def test_relative_biases_on_a_grid_that_is_wider_than_their_table():
     config = dataclasses.replace(SMALL, depth=1, relative_bias=True, mlp_conv=True, pool="average")
     network, variables, images = random_network(config, (8, 40, 3))

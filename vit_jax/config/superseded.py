@@ -11,7 +11,11 @@ from vit_jax.system.errors import UserError
 
 _CHANGED = {  # each recipe's fields that differ today, with their values then, written as flags
     "vit_cifar": {"epochs": "12.6", "model.relative_bias": "false", "model.local_init": "16"},
-    "vit_cifar:conv": {"epochs": "16.7"},
+    "vit_cifar:conv": {
+        "epochs": "16.7",
+        "model.stem_widths": "(32,64)",
+        "model.small_kernels": "false",
+    },
     "resnet_cifar": {"epochs": "9.8", "model.small_kernels": "false"},
 }
 

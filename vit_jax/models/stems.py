@@ -1,9 +1,12 @@
 """Convolutional front ends that both image families use.
 
-The fixed whitening filters and the near-identity convolutions follow Keller Jordan's airbench.
+The fixed whitening filters and the near-identity convolutions follow Keller Jordan's airbench, and
+the 2x2 kernels He and Sun (2015).
 """
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -57,6 +60,11 @@ class ConvUnit(nn.Module):
             x = MaxPool(2, 2)(x)
         x = feature_norm(x, self.norm, self.epsilon, train, name="norm")
         return ACTIVATIONS[self.activation](x)
+
+
+def paddings(small_kernels: bool) -> Iterator[tuple[int, int]]:
+    """For a row of units. A 2x2 kernel shifts the map by half a pixel; the next shifts it back."""
+    return itertools.cycle([(1, 0), (0, 1)] if small_kernels else [(1, 1)])
 
 
 def near_identity(

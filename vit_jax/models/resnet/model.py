@@ -1,7 +1,6 @@
 """Residual networks: He et al.'s (2016), and a shallow, wide design for short runs."""
 
 import functools
-import itertools
 from typing import TYPE_CHECKING
 
 import flax.linen as nn
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.models.layers import ACTIVATIONS, FeatureMap, MaxPool, feature_norm
-from vit_jax.models.stems import ConvUnit, Whitening
+from vit_jax.models.stems import ConvUnit, Whitening, paddings
 
 if TYPE_CHECKING:
     from vit_jax.models.resnet.family import ResNetConfig
@@ -76,7 +75,7 @@ class ResNet(nn.Module):
 class PooledResNet(nn.Module):
     """Whitening, then three stages that each convolve, pool, and add one residual branch.
 
-    The design follows Keller Jordan's airbench, and its 2x2 kernels He and Sun (2015).
+    The design follows Keller Jordan's airbench.
     """
 
     config: "ResNetConfig"
@@ -85,8 +84,7 @@ class PooledResNet(nn.Module):
     def __call__(self, x: FeatureMap, *, train: bool) -> Float[Array, "batch features"]:
         config = self.config
         x = ACTIVATIONS[config.activation](Whitening(name="whitening")(x))
-        # A 2x2 kernel shifts the map by half a pixel, so the next one shifts it back.
-        padding = itertools.cycle([(1, 0), (0, 1)] if config.small_kernels else [(1, 1)])
+        padding = paddings(config.small_kernels)
         for stage, width in enumerate(config.stage_widths):
             unit = functools.partial(
                 ConvUnit, width, config.norm, config.activation, config.epsilon

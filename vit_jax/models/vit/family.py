@@ -35,7 +35,7 @@ class ViTConfig(TransformerConfig, PatchFamily):
     sequence_length: Count | None = None
     """The number of patches; overrides `patch_size`."""
     stem: Literal["patches", "conv"] = "patches"
-    """`conv` is whitening, then 3x3 convolutions with pooling and BatchNorm."""
+    """`conv` is whitening, then convolutions with pooling and BatchNorm."""
     stem_widths: tuple[Width, ...] = (64,)
     """Of the conv stem's layers before its last."""
     pool: Literal["token", "average", "both"] = "token"
@@ -56,6 +56,8 @@ class ViTConfig(TransformerConfig, PatchFamily):
     """Adds a learned score for each head and each offset between two patches, up to 7 apart."""
     mlp_conv: bool = False
     """Adds a depthwise 3x3 convolution inside each feed-forward layer."""
+    small_kernels: bool = False
+    """Conv stem only: 2x2 kernels, and a residual branch of two after each layer but the last."""
 
     title = "ViT"
 

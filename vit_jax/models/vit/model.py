@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from vit_jax.models import positions
 from vit_jax.models.layers import ACTIVATIONS, FeatureMap
 from vit_jax.models.locality import Locality
-from vit_jax.models.stems import ConvUnit, Whitening
+from vit_jax.models.stems import ConvUnit, Whitening, paddings
 from vit_jax.models.transformer import Dense, Stack
 
 if TYPE_CHECKING:
@@ -52,10 +52,16 @@ class ViT(nn.Module):
         if config.stem == "patches":
             return nn.Conv(config.width, (patch, patch), patch, "VALID", name="embedding")(x)
         x = ACTIVATIONS[config.activation](Whitening(name="whitening")(x))
+        padding = paddings(config.small_kernels)
+
+        def unit(x: FeatureMap, width: int, name: str, pool: bool = False) -> FeatureMap:
+            options = "batch", config.activation, 1e-5, pool, next(padding)
+            return ConvUnit(width, *options, name=f"stem{name}")(x, train=train)
+
         for index, width in enumerate((*config.stem_widths, config.width)):
-            pool = 2**index < patch
-            unit = ConvUnit(width, "batch", config.activation, 1e-5, pool, name=f"stem{index}")
-            x = unit(x, train=train)
+            x = unit(x, width, f"{index}", pool=2**index < patch)
+            if config.small_kernels and index < len(config.stem_widths):
+                x = x + unit(unit(x, width, f"{index}_1"), width, f"{index}_2")
         return x
 
     @nn.nowrap
