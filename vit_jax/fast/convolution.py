@@ -15,9 +15,7 @@ from jaxtyping import Array
 
 from vit_jax.fast import depthwise, onednn, products, winograd
 from vit_jax.fast.chunks import chunked
-from vit_jax.models.layers import FeatureMap
-
-Pair = tuple[int, int]
+from vit_jax.models.layers import FeatureMap, Pair
 
 _KEEP_THE_SIZE = ((3, 3, 1, 1), (2, 2, 0, 1), (2, 2, 1, 0))  # a small kernel, and its padding
 

@@ -12,9 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from vit_jax.models.layers import FeatureMap
+from vit_jax.models.layers import FeatureMap, Pair
 
-Pair = tuple[int, int]
 Kernel = Float[Array, "rows columns 1 channels"]
 
 

@@ -23,9 +23,8 @@ from jaxtyping import Array, Float
 
 from vit_jax.fast.chunks import chunked
 from vit_jax.fast.products import product
-from vit_jax.models.layers import FeatureMap
+from vit_jax.models.layers import FeatureMap, Pair
 
-Pair = tuple[int, int]
 Tiles = Float[Array, "_positions _tiles _channels"]
 
 _POINTS = np.array([0, 4, -4, 9, -9]) / 6  # less than half the rounding error of 0, +-1, +-2

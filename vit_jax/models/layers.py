@@ -10,6 +10,7 @@ import jax
 from jaxtyping import Array, Float
 
 FeatureMap = Float[Array, "batch _height _width _channels"]
+Pair = tuple[int, int]
 Activation = Literal["relu", "gelu", "gelu_tanh"]
 
 

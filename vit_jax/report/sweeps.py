@@ -60,7 +60,6 @@ def plot(trials: Sequence[Scored], field: str, order: Sequence[str], metric: Met
             logarithmic_x(axes, low, high)
         if len(texts) == len(order):
             axes.set_xticks([*places.values()], texts)
-            axes.minorticks_off()
     except ValueError:
         axes.set_xticks([*places.values()], [label(text, 16) for text in texts])
         axes.set_xlim(-0.5, len(texts) - 0.5)
