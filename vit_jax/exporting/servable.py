@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +31,23 @@ _OPERATING_POINT = ("defect_threshold", "good_class")
 class Servable:
     card: ImageCard
     variables: Tree
-    activate: Callable[[Any], Any]  # from logits to probabilities, or to values
+    activate: Callable[[Any], Any] = lambda logits: logits  # to probabilities, or to values
     output_name: str = "probabilities"
     calibration: Calibration = dataclasses.field(default_factory=Calibration)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        if self.card.label_format.is_dense:
-            return ("logits",)
         decides = self.calibration.good_class is not None
         return self.output_name, "logits", "features", *("anomalous",) * decides
 
     @property
     def checked(self) -> slice:
         """The place among `outputs` of those that are compared with the model's."""
-        return slice(1) if self.card.label_format.is_dense else slice(1, 3)
+        return slice(1, 3)
+
+    def expected(self, runner: Any, images: np.ndarray) -> Sequence[np.ndarray]:
+        """Returns the `checked` outputs, as the package's own `ImageRunner` computes them."""
+        return runner.outputs(self.variables, images)
 
     def images(self, batch: Any) -> jax.ShapeDtypeStruct:
         """Returns the shape and the type of the input. `batch` may be a symbolic dimension."""
@@ -58,8 +60,6 @@ class Servable:
         apply = functools.partial(Execution(card.layout).apply, card.network)
 
         def serve(images: jax.Array) -> tuple:
-            if card.label_format.is_dense:
-                return (apply(variables, card.preprocessing.normalize(images)),)
             logits, features = forward(apply, card, variables, images)
             found = self.activate(logits), logits, features
             if (good := self.calibration.good_class) is None:
@@ -82,8 +82,6 @@ class Servable:
         for name in _OPERATING_POINT:
             if (value := getattr(self.calibration, name)) is not None:
                 optional[name] = value.item()
-        if self.card.label_format.is_dense:
-            optional["zoom"] = self.card.zoom
         if self.card.value_scales:
             optional["value_scales"] = dataclasses.asdict(self.card.value_scales)
         return {
@@ -93,6 +91,23 @@ class Servable:
             "task": self.card.task,
             **optional,
         }
+
+
+class DenseServable(Servable):
+    """A segmenter or a defect detector. Its one output is the head's map of each window."""
+
+    outputs, checked = ("logits",), slice(1)
+
+    def expected(self, runner: Any, images: np.ndarray) -> Sequence[np.ndarray]:
+        return [runner.maps(self.variables, images)]
+
+    def function(self) -> Callable[[jax.Array], tuple]:
+        card, variables = self.card, jax.device_put(self.variables)
+        apply = functools.partial(Execution(card.layout).apply, card.network, variables)
+        return lambda images: (apply(card.preprocessing.normalize(images)),)
+
+    def metadata(self) -> dict[str, Any]:
+        return super().metadata() | {"zoom": self.card.zoom}
 
 
 def write_metadata(model: Path, servable: Servable) -> None:

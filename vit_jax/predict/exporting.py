@@ -15,7 +15,7 @@ import numpy as np
 from vit_jax.config.parsing import NonNegative, parse_value
 from vit_jax.data.source import Dataset, Source, sample_of
 from vit_jax.exporting.libraries import LIBRARIES
-from vit_jax.exporting.servable import Servable
+from vit_jax.exporting.servable import DenseServable, Servable
 from vit_jax.models.card import for_images
 from vit_jax.predict import describing
 from vit_jax.predict.model import Model
@@ -103,9 +103,9 @@ def _servable(model: Model, format: str) -> Servable:
         raise UserError(f"{model.name} has no head. Fine-tune it, or use --format=safetensors.")
     variables = jax.device_get(model.variables)
     if not card.class_names:
-        return Servable(card, variables, lambda logits: logits)
+        return Servable(card, variables)
     if model.is_dense:
-        return Servable(card, variables, lambda logits: logits, calibration=evaluator.calibration)
+        return DenseServable(card, variables, calibration=evaluator.calibration)
     task = model.image_evaluator.task
     return Servable(card, variables, task.activate, task.output_name, evaluator.calibration)
 
@@ -154,9 +154,7 @@ def _difference(writer: Any, path: Path, servable: Servable) -> float:
     images = card.preprocessing.random_pixels(3)
     images[0], images[1] = np.sort(images[0], axis=0), np.sort(images[1], axis=1)  # some structure
     with jax.default_matmul_precision("highest"):
-        runner, variables = ImageRunner(card, dtype="float32"), servable.variables
-        is_dense = card.label_format.is_dense
-        ours = [runner.maps(variables, images)] if is_dense else runner.outputs(variables, images)
+        ours = servable.expected(ImageRunner(card, dtype="float32"), images)
         theirs = writer.run(path, images, servable)
     pairs = [(a, b) for a, b in zip(ours[: len(theirs)], theirs, strict=True) if a.size]
     return float(np.max([np.abs(a - b).max() / max(np.abs(a).max(), 1e-6) for a, b in pairs]))
