@@ -25,6 +25,7 @@ from vit_jax.system import hardware, parallel, runtime
 # A part of a batch should keep a layer's output in cache, and give each product enough rows.
 _CACHED_FLOATS = 110_000
 _ROWS = 512
+_QUICK_TO_RUN = 20_000_000  # random numbers, which unoptimised code draws in about two seconds
 _LARGE_MAPS = 64 * 400_000  # floats from one device's convolutions; beyond them, memory is tight
 
 
@@ -174,6 +175,17 @@ def choose(
         example_size=card.example()[0].size,
         tuning=options,
     )
+
+
+def jit_for_one_call(function: Callable, size: int, **options: Any) -> Callable:
+    """Returns `jax.jit(function)`, tuned for a function that computes `size` numbers only once.
+
+    On a CPU, optimising the code that draws a small model's weights takes far longer than running
+    it without any optimisation.
+    """
+    is_small = size <= _QUICK_TO_RUN and jax.default_backend() == "cpu"
+    tuning = {"xla_backend_optimization_level": 0} if is_small else {}
+    return jax.jit(function, compiler_options=tuning, **options)
 
 
 def _gains_from_bfloat16(mesh: Mesh, examples_apart: bool) -> bool:

@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from vit_jax.data.photos.collection import groups_of
 from vit_jax.data.source import Source, Splits, sample_of
@@ -60,8 +60,6 @@ def temperature(logits: np.ndarray, labels: np.ndarray) -> Rescaling:
     wrong labels sway the cross-entropy until every answer seems unsure. The labels are smoothed by
     one example's worth, or a split without mistakes would give unbounded confidence.
     """
-    from scipy import optimize  # slow to import
-
     logits = (logits - logits.max(axis=1, keepdims=True)).clip(-1e6)
     right, doubt = logits[np.arange(len(labels)), labels], 1 / (len(labels) + 2)
     runner_up = np.partition(logits, -2, axis=1)[:, -2]
@@ -80,8 +78,10 @@ def temperature(logits: np.ndarray, labels: np.ndarray) -> Rescaling:
         return np.sum(np.square(each).sum(axis=1) / totals**2 - 2 * hits / totals)
 
     options = {"xatol": 5e-3}
-    rough = optimize.minimize_scalar(cross_entropy, bounds=_LOG_SCALES, options=options).x
-    best = optimize.minimize_scalar(brier, bounds=(rough - 0.7, rough + 0.7), options=options).x
+    rough = scipy.optimize.minimize_scalar(cross_entropy, bounds=_LOG_SCALES, options=options).x
+    best = scipy.optimize.minimize_scalar(
+        brier, bounds=(rough - 0.7, rough + 0.7), options=options
+    ).x
     return UNCHANGED._replace(scale=np.exp([best], dtype=np.float32))
 
 
@@ -90,8 +90,6 @@ def platt(logits: np.ndarray, labels: np.ndarray) -> Rescaling:
 
     It is fitted to Platt's smoothed targets.
     """
-    from scipy import optimize
-
     positives, count = labels.sum(axis=0), len(labels)
     targets = np.where(labels > 0, (positives + 1) / (positives + 2), 1 / (count - positives + 2))
 
@@ -99,14 +97,14 @@ def platt(logits: np.ndarray, labels: np.ndarray) -> Rescaling:
         log_scale, shift = flat.reshape(2, -1)
         scaled = logits * np.exp(log_scale)
         loss = np.sum(np.logaddexp(0, scaled + shift) - targets * (scaled + shift))
-        errors = special.expit(scaled + shift) - targets
+        errors = scipy.special.expit(scaled + shift) - targets
         gradient = np.concatenate([(errors * scaled).sum(axis=0), errors.sum(axis=0)])
         return loss + flat @ (priors * flat) / 2, gradient + priors * flat
 
     outputs = logits.shape[1]
     priors, bounds = np.repeat([1 / 4, 1 / 25], outputs), [_LOG_SCALES, (None, None)]
     start, bounds = np.zeros(2 * outputs), [pair for pair in bounds for _ in range(outputs)]
-    best = optimize.minimize(objective, start, method="L-BFGS-B", jac=True, bounds=bounds)
+    best = scipy.optimize.minimize(objective, start, method="L-BFGS-B", jac=True, bounds=bounds)
     log_scale, shift = np.where((positives > 0) & (positives < count), best.x.reshape(2, -1), 0)
     return Rescaling(np.exp(log_scale).astype(np.float32), shift.astype(np.float32))
 

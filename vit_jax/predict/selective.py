@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from vit_jax.storage.arrays import Calibration
 from vit_jax.tasks.multilabel import curve
@@ -76,7 +76,7 @@ class Candidates:
         """Returns the chance of so few mistakes, if the true precision were only the wanted one."""
         sizes = growth * self.sizes
         right = sizes * self.precisions
-        return np.where(right > 0, special.betainc(right, sizes - right + 1, precision), 1)
+        return np.where(right > 0, scipy.special.betainc(right, sizes - right + 1, precision), 1)
 
 
 @functools.cache
@@ -112,7 +112,7 @@ def _chance_of_a_false_promise(precision: float, size: int, level: float) -> flo
         mistaken = (1 - precision) * open_cases[:-1]
         open_cases *= precision
         open_cases[1:] += mistaken
-        if special.bdtr(fewest, seen, 1 - precision) <= level:
+        if scipy.special.bdtr(fewest, seen, 1 - precision) <= level:
             passed += chances[fewest]
             fewest += 1
     return passed

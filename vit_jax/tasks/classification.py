@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import scipy
 from jaxtyping import Array
-from scipy.special import log_softmax
 
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import Source
@@ -99,7 +99,7 @@ class ClassPredictions(Predictions):
 
     @classmethod
     def of(cls, logits: np.ndarray, labels: np.ndarray) -> "ClassPredictions":
-        logs, rows = log_softmax(logits, axis=1), np.arange(len(labels))
+        logs, rows = scipy.special.log_softmax(logits, axis=1), np.arange(len(labels))
         true, is_earlier = logits[rows, labels, None], np.arange(logits.shape[1]) < labels[:, None]
         ranks = ((logits > true) | ((logits == true) & is_earlier)).sum(axis=1)
         guesses = logits.argmax(axis=1).astype(np.int32)

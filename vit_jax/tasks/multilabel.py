@@ -7,8 +7,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 import optax
+import scipy
 from jaxtyping import Array
-from scipy.special import expit
 
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.source import Source
@@ -55,7 +55,7 @@ class MultiLabel(ImageTask):
         return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=1)
 
     def choose_thresholds(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        found = map(best_threshold, expit(logits).T, labels.T)
+        found = map(best_threshold, scipy.special.expit(logits).T, labels.T)
         return np.array([_EVEN_ODDS if x is None else x for x in found], np.float32)
 
     def activate(self, logits: Any) -> Any:
@@ -63,7 +63,7 @@ class MultiLabel(ImageTask):
 
     def predictions(self, logits: np.ndarray, labels: np.ndarray) -> "LabelPredictions":
         extra = logits.shape[1] - len(self.names)  # labels that only the data has
-        guesses = expit(logits) >= np.append(self.thresholds, [_EVEN_ODDS] * extra)
+        guesses = scipy.special.expit(logits) >= np.append(self.thresholds, [_EVEN_ODDS] * extra)
         losses = (np.logaddexp(0, logits) - labels * logits).mean(axis=1)
         return LabelPredictions(labels > 0, guesses, losses, logits)
 
@@ -118,7 +118,7 @@ class LabelPredictions(Predictions):
 
     @property
     def certainty(self) -> np.ndarray:
-        return _all_right(expit(self.logits), self.guesses)
+        return _all_right(scipy.special.expit(self.logits), self.guesses)
 
     def scores(self, groups: np.ndarray | None = None) -> dict[str, Any]:
         """Returns the scores. Mean average precision leaves out labels that no example has."""
@@ -173,7 +173,7 @@ class LabelPredictions(Predictions):
         return as_classes | {
             **self.scores(groups),
             "exact_match": float(self.is_right.mean()),
-            "calibration_error": calibration_error(expit(self.logits), self.labels),
+            "calibration_error": calibration_error(scipy.special.expit(self.logits), self.labels),
             "labels": [
                 {
                     "name": names[n],
@@ -194,7 +194,7 @@ class LabelPredictions(Predictions):
         def listed(rows: np.ndarray) -> list[str]:
             return ["|".join(names[n] for n in np.flatnonzero(row).tolist()) for row in rows]
 
-        scores = zip(names, expit(self.logits).T.tolist(), strict=True)
+        scores = zip(names, scipy.special.expit(self.logits).T.tolist(), strict=True)
         return {
             "labels": listed(self.labels),
             "predicted": listed(self.guesses),
@@ -206,7 +206,9 @@ class LabelPredictions(Predictions):
         worst = np.argsort(-self.losses, kind="stable")
         mistakes = worst[~self.is_right[worst]][:MISTAKES]
         pictures = thumbnails(source, mistakes, preprocessing)
-        return Answers(self.labels, self.guesses, expit(self.logits), mistakes, pictures)
+        return Answers(
+            self.labels, self.guesses, scipy.special.expit(self.logits), mistakes, pictures
+        )
 
     def _ranks(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the columns of the labels that occur, and the ranks of the scores in each.

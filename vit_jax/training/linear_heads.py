@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from scipy import special
+import scipy
 
 from vit_jax.predict.calibration import Head
 
@@ -58,7 +58,6 @@ def _logistic(train: Examples, outputs: int, penalties: Sequence[float]) -> Iter
 
     Each fit starts from the solution for the penalty before it.
     """
-    from scipy import optimize  # slow to import
 
     def unpacked(flat: np.ndarray) -> Head:
         flat = flat.astype(train.features.dtype)
@@ -79,7 +78,7 @@ def _logistic(train: Examples, outputs: int, penalties: Sequence[float]) -> Iter
     flat = np.zeros((train.features.shape[1] + 1) * outputs)
     options = {"maxiter": 200, "maxcor": 5, "gtol": 1e-5, "ftol": 1e-6}
     for penalty in penalties:
-        flat = optimize.minimize(
+        flat = scipy.optimize.minimize(
             objective, flat, (penalty,), "L-BFGS-B", jac=True, options=options
         ).x
         yield unpacked(flat)
@@ -92,8 +91,8 @@ def _cross_entropy(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, 
     """
     if labels.ndim > 1:
         losses = np.logaddexp(0, logits) - labels * logits
-        return losses.sum(axis=1), special.expit(logits) - labels
-    logs, chosen = special.log_softmax(logits, axis=1), (np.arange(len(labels)), labels)
+        return losses.sum(axis=1), scipy.special.expit(logits) - labels
+    logs, chosen = scipy.special.log_softmax(logits, axis=1), (np.arange(len(labels)), labels)
     errors = np.exp(logs.clip(-50))  # smaller numbers make products slow
     errors[chosen] -= 1
     return -logs[chosen], errors

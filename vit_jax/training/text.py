@@ -14,6 +14,7 @@ from vit_jax.data.loader import Batch
 from vit_jax.data.sentences import all_pairs
 from vit_jax.data.source import Dataset, Source, Splits, Subset
 from vit_jax.data.subwords import Vocabulary, pair_sizes
+from vit_jax.fast.execution import jit_for_one_call
 from vit_jax.models.card import Card, TextCard
 from vit_jax.models.tracing import Tree
 from vit_jax.models.translator import TranslatorConfig
@@ -41,7 +42,9 @@ def set_up(config: Config, dataset: Dataset, splits: Splits, stored: Card | None
         require_scorable(card, held_out)
 
     def initialize(shardings: Tree) -> Tree:
-        draw = jax.jit(lambda n: card.initialize(jax.random.key(n)), out_shardings=shardings)
+        draw = jit_for_one_call(
+            lambda n: card.initialize(jax.random.key(n)), card.parameters, out_shardings=shardings
+        )
         return draw(config.seed)
 
     return Setup(card, dataclasses.replace(splits, train=Subset(splits.train, kept)), initialize)
