@@ -28,16 +28,17 @@ def small(config: ConfigDict) -> None:
 
 
 def lora(config: ConfigDict) -> None:
-    config.finetune.update(lora=True, lora_layers=6)
-    config.augment.update(resized_crop=0.5, flip="random")
-    config.update(batch=16, batch_eval=64, epochs=3, base_lr=1e-4, warmup_fraction=0.1)
+    config.finetune.update(lora=True, lora_layers=6, head="refit")
+    config.augment.update(resized_crop=0.5, flip="random", turn=True)
+    config.update(batch=16, batch_eval=64, total_steps=600, base_lr=5e-4, warmup_fraction=0.1)
     config.update(weight_decay=0.05, grad_norm_clip=1.0)
-    config.update(progress_every=2, eval_every=200, checkpoint_every=50)
+    config.update(progress_every=5, eval_every=0, checkpoint_every=100)
 
 
 def full(config: ConfigDict) -> None:
     lora(config)
     config.finetune.update(lora=False, lora_first=True, layer_decay=0.75)
+    config.base_lr = 2e-5
 
 
 PRESETS = {"default": probe, "best": best, "small": small, "lora": lora, "full": full}

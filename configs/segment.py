@@ -1,7 +1,7 @@
 """A class for each pixel, from photos and their masks. Give them with --config.dataset=FOLDER.
 
 (default)  a light decoder on a frozen DINOv2, in minutes on a laptop
-:lora      that decoder, and then low-rank adapters in the backbone's last six blocks
+:lora      that decoder on twice as many patches, then low-rank adapters in the last six blocks
 """
 
 from ml_collections import ConfigDict
@@ -15,10 +15,10 @@ def frozen(config: ConfigDict) -> None:
 
 
 def lora(config: ConfigDict) -> None:
-    config.segment.start_steps = 1500
+    config.segment.update(window_scale=1.4, start_steps=2000)
     config.finetune.update(lora=True, lora_layers=6)
-    config.augment.resized_crop = 0.4
-    config.update(batch=4, total_steps=600, base_lr=3e-4, progress_every=5, checkpoint_every=50)
+    config.augment.resized_crop = 0.7
+    config.update(batch=4, total_steps=750, base_lr=5e-4, progress_every=5, checkpoint_every=50)
 
 
 PRESETS = {"default": frozen, "lora": lora}

@@ -7,13 +7,14 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
-from scipy import stats
+from scipy import spatial, special, stats
 
 import vit_jax
 from benchmarks import pointing_game
 from tests.dense.scenes import config_for, parts
+from vit_jax.models import dense
 from vit_jax.tasks import anomaly
-from vit_jax.training.anomaly import coreset
+from vit_jax.training.anomaly import coreset, slack_of
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +122,30 @@ def test_the_pointing_game_counts_peaks_inside_masks(data, tmp_path):
     found = pointing_game.play(tmp_path, data)
     assert found["photos"] == 6 and found["chance"] == 0.25
     assert found.keys() == {"photos", "chance", "evidence", "rollout"}
+
+
+@pytest.mark.parametrize(("groups", "photos"), [(2, 1), (2, 30), (3, 6), (8, 1), (8, 6), (18, 3)])
+def test_the_share_of_false_alarms_holds_with_few_parts(groups, photos):
+    random, numbers, alarms = np.random.default_rng(0), np.arange(groups).repeat(photos), []
+    for _ in range(2000):
+        parts = random.normal(size=groups)[numbers]
+        scores = 1 + 0.1 * (0.95 * parts + 0.31 * random.normal(size=len(numbers)))
+        alarms.append(anomaly.extrapolated_threshold(scores, numbers, 0.05))
+    assert 0.01 < stats.norm.sf(alarms, 1, 0.1).mean() < 0.055
+
+
+def test_a_patch_gets_more_slack_where_good_patches_vary_more():
+    random = np.random.default_rng(0)
+    tight, loose = 0.01 * random.normal(size=(60, 8)), 3 + 0.3 * random.normal(size=(60, 8))
+    good, owners = np.float32([*tight, *loose]), np.arange(120) % 4
+    distances = spatial.distance.cdist(good, good)
+    radii = np.where(owners[:, None] == owners, np.inf, distances).min(axis=1)
+    slack = slack_of(good, owners)
+    np.testing.assert_allclose(slack, 0.6 * (radii - np.median(radii)), atol=2e-3)
+
+    new = good[[0, 60]] + np.float32(0.1)
+    squares = spatial.distance.cdist(new, good, "sqeuclidean")
+    wanted = np.sqrt(squares.min(axis=1)) - special.softmax(-squares / 0.08, axis=1) @ slack
+    found = dense.excess_distances(new, good, slack)
+    np.testing.assert_allclose(found, wanted, atol=2e-3)
+    assert found[0] > found[1] + 0.2

@@ -105,6 +105,9 @@ class AugmentConfig:
     flip: Literal["none", "random", "alternate"] = "none"
     """How images are mirrored left to right: `random` does so half of the time, and `alternate`
     mirrors each image in every second epoch."""
+    turn: bool = False
+    """Whether images are turned by a random number of quarter turns, or of half turns if they are
+    not square. It suits pictures without a top, as from a satellite or a microscope."""
     resized_crop: Probability = 1.0
     """The smallest share of a photo's area in a random resized crop, which is taken while decoding;
     1 turns it off."""
@@ -128,7 +131,7 @@ class AugmentConfig:
     """The image scales for progressive resizing, each for an equal share of the steps: `0.5,1`
     trains the first half at half size."""
     keep_labels: bool = True
-    """Whether `flip` and `resized_crop` are turned off where they are [found to change
+    """Whether `flip`, `turn` and `resized_crop` are turned off where they are [found to change
     labels](photos.md#augmentations-that-change-labels)."""
 
     def check(self) -> None:
@@ -164,18 +167,18 @@ class FinetuneConfig:
     layer_decay: Annotated[float, Rule(lambda x: 0 < x <= 1, "above 0 and at most 1")] = 1.0
     """Layer-wise learning-rate decay: the rate is multiplied by this for each block below the
     head."""
-    head: Literal["probe", "zero"] = "probe"
+    head: Literal["probe", "refit", "zero"] = "probe"
     """How a new head starts. With `probe`, it is a linear probe fitted to up to 50,000 images, and
-    BatchNorm's statistics stay fixed. With `zero`, and always on several hosts, it starts at zero
-    and the statistics adapt."""
+    BatchNorm's statistics stay fixed. With `refit`, that probe stays fixed too, and is
+    [fitted again](photos.md#lora-and-full-fine-tuning) to the new features at the end. With `zero`,
+    and always on several hosts, it starts at zero and the statistics adapt."""
     lora: bool = False
     """Whether the pretrained layers train only through low-rank adapters
     ([LoRA](photos.md#lora-and-full-fine-tuning))."""
     lora_rank: Annotated[int, Rule(lambda x: 1 <= x <= 1024, "from 1 to 1,024")] = 8
     """The rank of each adapter."""
-    lora_alpha: Positive = 128.0
-    """Each adapter's output is multiplied by this over the rank. So it sets how fast the adapters
-    learn, beside the head."""
+    lora_alpha: Positive = 16.0
+    """Each adapter's output is multiplied by this over the rank."""
     lora_layers: Count | None = None
     """The number of blocks that get adapters, counted from the last; `None` adapts all that
     `layers` allows."""
@@ -201,6 +204,9 @@ class SegmentConfig:
     """The factor by which photos are resized before they are cut into
     [windows](segmentation.md#large-photos): 1 keeps every pixel, and 0 squeezes each photo into one
     window. `None` makes the training photos fit one window."""
+    window_scale: Annotated[float, Rule(lambda x: 0.25 <= x <= 4, "from 0.25 to 4")] = 1.0
+    """The factor on the sides of the window that is chosen for the photos. A larger window has more
+    patches for each photo, which helps with thin and small objects."""
     start_steps: Whole = 0
     """The steps for which the decoder trains on the frozen backbone, before a run that adapts the
     backbone begins."""
@@ -242,7 +248,7 @@ class Config:
     """The share of training examples held out for validation."""
     image_size: ImageSize | None = None
     """The side, in pixels, that images are resized to, or a height and a width, as in `64,96`;
-    `None` keeps the dataset's or the pretrained model's size."""
+    `None` keeps the dataset's or [the pretrained model's](#resizing) size."""
     resize: Literal["auto", "crop", "squeeze", "pad"] = "auto"
     """The way of resizing to `image_size`: see [how a photo gets that
     size](configuration.md#resizing)."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from vit_jax.config.schema import AugmentConfig
@@ -21,7 +21,7 @@ from vit_jax.data.randaugment import Images, randaugment
 Transform = Callable[[PRNGKeyArray, Batch], Batch]  # all of a step's transforms get the same key
 
 # Each kind draws from its own stream, so turning one on or off changes no other's draws.
-_STREAMS = ("flip", "crop", "randaugment", "cutout", "erase", "mix")
+_STREAMS = ("flip", "crop", "randaugment", "cutout", "erase", "mix", "turn")
 
 
 def transforms(config: AugmentConfig, preprocessing: Preprocessing) -> list[Transform]:
@@ -36,6 +36,7 @@ def transforms(config: AugmentConfig, preprocessing: Preprocessing) -> list[Tran
     )
     steps = [
         config.flip != "none" and functools.partial(mirror, alternate=config.flip == "alternate"),
+        config.turn and geometric("turn", turn),
         config.crop and geometric("crop", functools.partial(crop, shift=config.crop)),
         config.randaugment and are_photos and functools.partial(_randaugment, config=config),
         normalisation(preprocessing),
@@ -119,6 +120,14 @@ def _key_of(stream: str, key: PRNGKeyArray) -> PRNGKeyArray:
 
 def flip(images: Images, chosen: Bool[Array, " batch"]) -> Images:
     return jnp.where(chosen[:, None, None, None], images[:, :, ::-1], images)
+
+
+def turn(key: PRNGKeyArray, images: Images) -> Images:
+    """Turns each image by a multiple of 90 degrees, or of 180 if it is not square."""
+    half, quarter = jax.random.bernoulli(key, shape=(2, len(images), 1, 1, 1))
+    images = jnp.where(half, images[:, ::-1, ::-1], images)
+    is_square = images.shape[1] == images.shape[2]
+    return jnp.where(quarter, jnp.rot90(images, axes=(1, 2)), images) if is_square else images
 
 
 def crop(key: PRNGKeyArray, images: Images, shift: int) -> Images:

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.decoding import decode
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.preprocessing import Box, Preprocessing
 from vit_jax.data.source import Picture
 
 _MILLION = 10**6
@@ -90,7 +90,7 @@ class Windows:
     def size(self) -> tuple[int, int]:
         return int(self.rows.length), int(self.columns.length)
 
-    def box(self, number: int) -> tuple[float, float, float, float]:
+    def box(self, number: int) -> Box:
         """Returns a window's left, top, right and bottom, in the photo's own pixels."""
         row, column = divmod(number, len(self.columns.starts))
         (top, bottom), (left, right) = (
@@ -102,11 +102,11 @@ class Windows:
         )
         return left, top, right, bottom
 
-    def cut(self, image: Image.Image, box: tuple[float, float, float, float]) -> np.ndarray:
-        """Returns the model's input for a box of the photo."""
-        how = self.preprocessing
-        resample = Image.Resampling[how.interpolation.upper()]
-        return np.asarray(image.resize((how.width, how.height), resample, box)).reshape(how.shape)
+    def cut(self, image: Image.Image, box: Box, size: tuple[int, int] | None = None) -> np.ndarray:
+        """Returns the model's input for a box of the photo, at a window's size or at `size`."""
+        height, width = size or self.preprocessing.shape[:2]
+        resample = Image.Resampling[self.preprocessing.interpolation.upper()]
+        return np.asarray(image.resize((width, height), resample, box)).reshape(height, width, -1)
 
     def parts(self, number: int, output: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray]]:
         """Yields strips of the pixels that a window answers for, with its resized output."""
@@ -126,8 +126,11 @@ class Windows:
             )
 
 
+_located = functools.lru_cache(2)(Axis.locate)  # each window of a photo asks for the same two axes
+
+
 def _owned(axis: Axis, number: int, cells: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
-    owners, before, after, weights = axis.locate(cells)
+    owners, before, after, weights = _located(axis, cells)
     first, end = np.searchsorted(owners, [number, number + 1]).tolist()
     return first, before[first:end], after[first:end], weights[first:end]
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from vit_jax.models.layers import FeatureMap, gelu
 
 FINE_STRIDE = 4  # the pixels that one place of the decoder's fine layers stands for, on each side
+_SOFTNESS = 0.04  # the temperature of the softmax over good patches
 _BLUR = 0.12  # the deviation of the Gaussian that smooths a defect map, as a share of its side
 _NOISE = 0.3  # about what the largest of nine good patches scores
 _FAINT = 0.7  # the most that a patch adds to the blur, so that a strong defect is not smeared
@@ -67,6 +68,7 @@ class Decoder(DenseHead):
 class Memory(DenseHead):
     """Gives each patch its distance from the nearest good patch, as PatchCore and AnomalyDINO do.
 
+    Where good patches differ much from each other, as on edges, they give a new patch more slack.
     Distances are scaled so that a typical good patch has 0, and a photo at the threshold scores 1.
     The first output is that distance, and the second is the smoother map that a person is shown.
     """
@@ -87,7 +89,10 @@ class Memory(DenseHead):
         ]
         patches = descriptors(grids, projections)
         good = self.param("patches", zeros, (self.size, patches.shape[-1]))
-        distances = nearest_distances(patches - self.param("centre", zeros, good.shape[1:]), good)
+        centre = self.param("centre", zeros, good.shape[1:])
+        distances = excess_distances(
+            patches - centre, good, self.param("slack", zeros, (self.size,))
+        )
         typical, threshold = self.param("scale", zeros, (2,))
         distances = (distances - typical) / (threshold - typical)
         return jnp.stack([distances, smoothed(distances)], axis=-1)
@@ -116,9 +121,29 @@ def descriptors(grids: Sequence[FeatureMap], projections: Sequence[Any]) -> Feat
 
 def nearest_distances(patches: Array, good: Array, excluded: Array | None = None) -> Array:
     """Returns each patch's Euclidean distance from the nearest good one that is not excluded."""
+    return _distances(patches, _nearness(patches, good, excluded).max(-1))
+
+
+def excess_distances(
+    patches: Array, good: Array, slack: Array, excluded: Array | None = None
+) -> Array:
+    """Returns `nearest_distances`, less the slack of the nearest good patches.
+
+    Their slack is averaged with softmax weights, so that a near tie cannot make the result jump.
+    """
+    nearness = _nearness(patches, good, excluded)
+    nearest = nearness.max(-1, keepdims=True)
+    weights = jnp.exp(jnp.maximum((nearness - nearest) / _SOFTNESS, -30))
+    return _distances(patches, nearest[..., 0]) - (weights * slack).sum(-1) / weights.sum(-1)
+
+
+def _nearness(patches: Array, good: Array, excluded: Array | None) -> Array:
+    """Returns minus half of each squared distance, without the term of the new patch alone."""
     halves = jnp.square(good).sum(-1) / 2
-    halves = halves if excluded is None else jnp.where(excluded, jnp.inf, halves)
-    nearness = (patches @ good.T - halves).max(-1)
+    return patches @ good.T - (halves if excluded is None else jnp.where(excluded, jnp.inf, halves))
+
+
+def _distances(patches: Array, nearness: Array) -> Array:
     return jnp.sqrt(jnp.maximum(jnp.square(patches).sum(-1) - 2 * nearness, 0))
 
 

@@ -38,6 +38,10 @@ class Head(NamedTuple):
         """Returns the logits. Features beyond the head's input width are ignored."""
         return features[:, : len(self.kernel)] @ self.kernel + self.bias
 
+    def put_in(self, variables: Tree) -> Tree:
+        """Returns a network's variables, with this head in place of their own."""
+        return {**variables, "params": {**variables["params"], "head": self._asdict()}}
+
 
 class Rescaling(NamedTuple):
     scale: np.ndarray  # these broadcast to [outputs]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 
 from vit_jax.tasks.predictions import percent
 from vit_jax.tasks.task import Metric, Scores, Table, Task
@@ -65,10 +66,8 @@ def worst_region(distances: np.ndarray, size: tuple[int, int]) -> list[int]:
 
     The region is what is connected to the peak, and lies over halfway from the median to the peak.
     """
-    from scipy import ndimage  # slow to import
-
     level = (np.median(distances) + distances.max()) / 2
-    regions, _ = ndimage.label(distances >= level, np.ones((3, 3)))
+    regions, _ = scipy.ndimage.label(distances >= level, np.ones((3, 3)))
     rows, columns = np.nonzero(regions == regions.flat[distances.argmax()])
     down, across = np.divide(size, distances.shape)
     starts = math.floor(columns.min() * across), math.floor(rows.min() * down)
@@ -83,6 +82,20 @@ def threshold_for_alarms(good: np.ndarray, groups: np.ndarray, share: float) -> 
     """
     level = (1 - share) * (1 + 1 / count_groups(groups))
     return float(np.quantile(good, min(level, 1), method="higher")), level <= 1 + 1e-9
+
+
+def extrapolated_threshold(good: np.ndarray, groups: np.ndarray, share: float) -> float:
+    """Returns a threshold for `share` of false alarms, where the groups are too few for a quantile.
+
+    It is Student's prediction bound for log-normal scores, or the highest score if that is more.
+    Only the variance between the groups counts as uncertain, and that within them as known.
+    """
+    logs, (_, numbers) = np.log(good.clip(1e-6)), np.unique(groups, return_inverse=True)
+    means = np.bincount(numbers, logs) / np.bincount(numbers)
+    count, within = len(means), np.mean(np.square(logs - means[numbers]))
+    between = scipy.special.stdtrit(count - 1, 1 - share) ** 2 * (1 + 1 / count) * means.var(ddof=1)
+    bound = means.mean() + math.sqrt(between + scipy.special.ndtri(1 - share) ** 2 * within)
+    return float(np.exp(min(max(bound, logs.max()), 20)))
 
 
 def threshold_for_recall(bad: np.ndarray, groups: np.ndarray, recall: float) -> tuple[float, bool]:

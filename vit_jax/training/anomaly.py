@@ -19,7 +19,7 @@ from vit_jax.config.schema import Config
 from vit_jax.data.photos.collection import groups_of
 from vit_jax.data.source import Dataset, Splits, sample_of
 from vit_jax.models.card import Card, ImageCard
-from vit_jax.models.dense import descriptors, nearest_distances
+from vit_jax.models.dense import descriptors, excess_distances, nearest_distances
 from vit_jax.models.tracing import Tree
 from vit_jax.predict.dense import AnomalyEvaluator, selected, windows_at_once
 from vit_jax.storage.checkpoints import Checkpoint
@@ -40,6 +40,7 @@ _MOST_PHOTOS = 2000  # that are learnt from; of more, an even sample is taken
 _PCA_PHOTOS = 48
 _CANDIDATES = 120_000  # patches, from which the coreset is chosen
 _ROUNDS = 32  # in which it is chosen
+_SLACK = 0.6  # the share of a good patch's own distance from the others that it forgives
 
 log = logging.getLogger(__name__)
 
@@ -99,17 +100,18 @@ class MemoryBank(Method):
         flat = patches.reshape(-1, len(centre))
         chosen = coreset(flat, len(shapes["patches"]), self._config.seed)
         good, owners = flat[chosen] - centre, groups[chosen // patches.shape[1]]
+        slack = slack_of(good, owners)
 
         # Each photo is scored as a new one would be: without the patches of its own group.
-        distances = jax.jit(nearest_distances)
+        distances = jax.jit(excess_distances)
         pairs = zip(patches, groups, strict=True)
-        maps = np.stack([distances(x - centre, good, owners == group) for x, group in pairs])
+        maps = np.stack([distances(x - centre, good, slack, owners == group) for x, group in pairs])
         typical = np.median(maps[np.isfinite(maps)])
         threshold = self._threshold(np.array(list(map(anomaly.score_of, maps))), groups)
         scale = np.array([typical, max(threshold, typical + 1e-3)], np.float32)
 
         head = {f"projection{n}": x for n, x in enumerate(projections)}
-        head |= {"centre": centre, "patches": good, "scale": scale}
+        head |= {"centre": centre, "patches": good, "slack": slack, "scale": scale}
         params = {**variables["params"], "head": parallel.place(head, self.shardings)}
         return {**variables, "params": params}
 
@@ -119,14 +121,11 @@ class MemoryBank(Method):
             scores[is_known], groups[is_known], share
         )
         count = count_groups(groups[is_known])
+        log.info(f"The threshold is for {100 * share:g}% false alarms, by {count:,} groups.")
         if is_enough:
-            log.info(f"The threshold is for {100 * share:g}% false alarms, by {count:,} groups.")
-        else:
-            log.warning(
-                f"{count:,} groups of good photos are too few for {100 * share:g}% false alarms. "
-                f"The threshold is their highest score, so expect up to {1 / (count + 1):.0%}."
-            )
-        return threshold
+            return threshold
+        log.info("With so few groups it is cautious. More good parts would let it catch more.")
+        return anomaly.extrapolated_threshold(scores[is_known], groups[is_known], share)
 
     def _descriptors(self, variables: Tree, shapes: Tree) -> tuple[list[np.ndarray], np.ndarray]:
         """Returns each block's projection, and all descriptors: [photos, patches, width]."""
@@ -159,6 +158,18 @@ def principal_directions(tokens: np.ndarray, count: int) -> np.ndarray:
     variances, directions = np.linalg.eigh(rows.T @ rows / len(rows))
     total = max(variances[-count:].sum(), 1e-6)
     return (directions[:, -count:] / np.sqrt(total)).astype(np.float32)
+
+
+def slack_of(good: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Returns how much farther than usual a new patch may lie from each good one.
+
+    That follows the good patch's own distance from those of other groups, as in a local outlier
+    factor (Breunig et al., 2000). Without it, rare but good patches raise most of the false alarms.
+    """
+    radii = np.asarray(jax.jit(nearest_distances)(good, good, owners[:, None] == owners))
+    if not np.isfinite(radii).all():  # all of them come from one group
+        return np.zeros_like(radii)
+    return _SLACK * (radii - np.median(radii))
 
 
 def coreset(patches: np.ndarray, size: int, seed: int) -> np.ndarray:

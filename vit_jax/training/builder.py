@@ -31,6 +31,7 @@ from vit_jax.training.feeds import Setup
 from vit_jax.training.gradient_descent import GradientDescent, Trainer, with_optimizer
 from vit_jax.training.lifecycle import Job
 from vit_jax.training.probe import LinearProbe
+from vit_jax.training.refitting import Refitter
 from vit_jax.training.user_code import NO_USER_CODE, UserCode
 
 # The tasks that need other data and another step than images.py gives.
@@ -178,7 +179,7 @@ class Builder:
         """The linear probe, if it is the whole run or initialises a fine-tune's new head."""
         finetune = self.config.finetune
         starts_head = (
-            self.setup.has_new_head and finetune.head == "probe" and not hosts.are_several()
+            self.setup.has_new_head and finetune.head != "zero" and not hosts.are_several()
         )
         if not (finetune.probe or starts_head):
             return None
@@ -190,7 +191,9 @@ class Builder:
     @functools.cached_property
     def gradient_descent(self) -> GradientDescent:
         config = with_fields(self.config, label_preserving.turned_off(self.augmentations_off))
-        splits, runner, user = self.setup.splits, self.runner, self.user
+        splits, runner, user, refitter = self.setup.splits, self.runner, self.user, self.refitter
+        if config.finetune.head == "refit" and not refitter:  # so the steps must train it
+            config = with_fields(config, {"finetune.head": "probe"})
         recipe = self.modality.recipe(config, runner, splits.train, user)
         if self.distillation:
             recipe, feed = self.distillation.wrap(recipe), self.distillation.feed(config, self.mesh)
@@ -207,7 +210,8 @@ class Builder:
             Trainer(config, runner, recipe, feed.total_steps),
             feed,
             self.setup.initialize,
-            self.modality.evaluator(config, runner, user),
+            # The probe's runner caches features, so that the run's ending computes each only once.
+            self.modality.evaluator(config, refitter.runner if refitter else runner, user),
             splits.val,
             eval_every,
             # By default, the user's own code keeps the very weights that training gave it.
@@ -216,7 +220,15 @@ class Builder:
             else config.calibrate,
             below=self.run_below or self.probe,
             keeps_start=not user.decides_the_weights,
+            refitter=refitter,
         )
+
+    @property
+    def refitter(self) -> Refitter | None:
+        """What fits the head before and after the steps, if those leave it alone."""
+        finetune, has_own_loss = self.config.finetune, self.user.decides_the_weights or self.teacher
+        is_wanted = finetune.head == "refit" and finetune.layers != 0 and not has_own_loss
+        return self.probe.refitter() if self.probe and is_wanted else None
 
     @functools.cached_property
     def run_below(self) -> ladder.RunRung | None:

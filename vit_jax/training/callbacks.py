@@ -85,6 +85,11 @@ class Progress:
         scores = {"probe": self.probe_score, "decoder": self.decoder_score, "lora": self.lora_score}
         return {name: score for name, score in scores.items() if score is not None}
 
+    @property
+    def score_below(self) -> float | None:
+        """The validation score of the rung that this run started from, if there is one."""
+        return next(reversed(self.rungs.values()), None)
+
     def results(self, metric: str) -> dict[str, Any]:
         """Returns the fields of result.json that come from the run's progress."""
         optional: dict[str, Any] = {f"{name}_val_{metric}": x for name, x in self.rungs.items()}
@@ -158,6 +163,19 @@ class StopEarly:
 
 
 @dataclasses.dataclass(frozen=True)
+class Refit:
+    """Gives the last step a head that is fitted to the trained backbone's features."""
+
+    refitted: Callable[[Tree, float | None], Tree]  # see `Refitter.refitted`
+    progress: Progress
+
+    def __call__(self, step: Step) -> None:
+        if step.is_last:
+            weights = self.refitted(step.state.weights, self.progress.score_below)
+            step.state = step.state.with_weights(weights)
+
+
+@dataclasses.dataclass(frozen=True)
 class Calibrate:
     """Scales the last step's head, so that the plain network's probabilities are calibrated."""
 
@@ -177,10 +195,7 @@ class Calibrate:
         head = calibration.rescaling_for(evaluator.task, logits, labels).of(
             Head(**jax.tree.map(parallel.to_host, params["head"]))
         )
-        shardings = jax.tree.map(lambda x: x.sharding, params["head"])
-        params = {**params, "head": parallel.place(head._asdict(), shardings)}
-        changes = {"ema": {**state.ema, "params": params}} if state.ema else {"params": params}
-        step.state = state._replace(**changes)
+        step.state = state.with_weights(head.put_in(state.weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,17 +208,10 @@ class KeepStart:
 
     def __call__(self, step: Step) -> None:
         progress, metric = self.progress, self.evaluator.validation_metric
-        below = next(reversed(progress.rungs.values()), None)
-        tuned = progress.val_score
+        below, tuned = progress.score_below, progress.val_score
         if not step.is_last or below is None or tuned is None or not metric.is_better(below, tuned):
             return
-        state = step.state
-        shardings = jax.tree.map(lambda x: x.sharding, state.weights)
-        weights = parallel.place(self.start(), shardings)
-        if state.ema:
-            step.state = state._replace(ema=weights)
-        else:
-            step.state = state._replace(params=weights.pop("params"), model_state=weights)
+        step.state = step.state.with_weights(self.start())
         progress.finetuned_score, progress.val_score = tuned, below
 
 

@@ -33,6 +33,7 @@ from vit_jax.training.lifecycle import Fitted, Method, Session
 from vit_jax.training.measuring import Measure, profiled
 from vit_jax.training.objectives import Recipe
 from vit_jax.training.optimizer import learning_rates, make_optimizer, split
+from vit_jax.training.refitting import Refitter
 from vit_jax.training.step import TrainState, train_step
 
 S = TypeVar("S", bound=Schedule)
@@ -104,6 +105,7 @@ class GradientDescent(Method):
     calibrates: bool  # whether the last step's head is rescaled on the validation split
     below: Rung | None = None  # the rung that a fine-tune starts from, in place of `initialize`
     keeps_start: bool = False  # whether that rung's weights are kept, if they are the better ones
+    refitter: Refitter | None = None  # fits the head before and after, if no step trains it
 
     def __post_init__(self) -> None:
         self.shapes, self.shardings = self.trainer.shapes, self.trainer.shardings
@@ -133,9 +135,12 @@ class GradientDescent(Method):
             "Choose a smaller config.model.",
         )
         at = self.shardings.variables
-        variables = (
-            parallel.place(self.below.variables(), at) if self.below else self.initialize(at)
-        )
+        if self.below:
+            start = self.below.variables()
+            start = self.refitter.softened(start) if self.refitter else start
+            variables = parallel.place(start, at)
+        else:
+            variables = self.initialize(at)
         return jax.jit(self.trainer.create_state, out_shardings=self.shardings)(variables)
 
     def loop(
@@ -183,15 +188,17 @@ class GradientDescent(Method):
             return step.is_due(config.progress_every) or validate.is_due(step)
 
         measure = Measure(self.feed, self.trainer.runner, config.batch, wants_row, progress)
-        calibrate: list[Callback] = []
+        finishers: list[Callback] = []
+        if self.refitter:
+            finishers.append(callbacks.Refit(self.refitter.refitted, progress))
         if self.calibrates and isinstance(evaluator, ImageEvaluator):
-            calibrate.append(callbacks.Calibrate(evaluator, self.val))
+            finishers.append(callbacks.Calibrate(evaluator, self.val))
         monitors: list[Callback]
-        if config.patience:  # early stopping chooses the state to calibrate
-            stop_early = self._stop_early(run, progress, calibrate)
+        if config.patience:  # early stopping chooses the state to finish
+            stop_early = self._stop_early(run, progress, finishers)
             monitors = [measure, validate, measure.restart, stop_early]
         else:
-            monitors = [measure, *calibrate, validate, measure.restart]
+            monitors = [measure, *finishers, validate, measure.restart]
         if self.below and self.keeps_start:
             monitors.append(callbacks.KeepStart(evaluator, progress, self.below.variables))
         return monitors

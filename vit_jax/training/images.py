@@ -26,6 +26,7 @@ from vit_jax.data.preprocessing import (
     with_statistics,
 )
 from vit_jax.data.source import Dataset, Source, Splits, extras_of, labels_of, sample_of
+from vit_jax.fast.execution import jit_for_one_call
 from vit_jax.models import held
 from vit_jax.models.card import Card, ImageCard
 from vit_jax.models.custom import CustomConfig
@@ -49,6 +50,8 @@ _MOST_LONG = 0.1  # the share of photos that may be long, or unusual in shape
 _SHAPES = 32  # photos that are opened to learn their usual shape
 _ALIKE = 1.25  # the factor within which two aspect ratios count as one
 _LONGEST = 4  # the largest aspect ratio of a model's input
+# By model, for photos of at most half this side. They are answered as well in half the time.
+_SIDES_FOR_SMALL_PHOTOS = {"hf:facebook/dinov2-small": 154}
 _CUTS_LONG_PHOTOS = "a central crop would cut much off the long ones"
 
 # The card, `Setup.initialize`, and whether a pretrained model's head is new.
@@ -168,11 +171,9 @@ def pretrained(
     named = imagenet.as_named_by(dataset.class_names, imported.card.class_names)
     before = imported.card.class_names, imported.card.task
     is_new = dataset.label_format.are_numbers or (named, task) != before
-    size: int | Size | None = config.image_size
-    if not size and config.resize == "auto" and imported.card.preprocessing.shortest_side:
-        size = stored.image_size if stored else _size_of_long_photos(imported.card, train)
-        if size and not stored and not config.central_crop:
-            _explain_squeezing(size, _CUTS_LONG_PHOTOS)
+    size = config.image_size or (
+        stored.image_size if stored else _size(config, imported.card, dataset, train)
+    )
     card, variables = imported.fitted(size, outputs if is_new else None)
     shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
     model = dataclasses.replace(card.model, **{n: getattr(config.model, n) for n in shared})  # type: ignore[type-var]
@@ -188,6 +189,27 @@ def pretrained(
         card = dataclasses.replace(card, model=chosen[0], earlier_blocks=chosen[1])  # by its probe
         variables = with_zero_head(card, variables)
     return card, functools.partial(parallel.place, variables), is_new
+
+
+def _size(config: Config, card: ImageCard, dataset: Dataset, train: Source) -> Size:
+    """Returns the size at which a pretrained model reads these photos, if the config gives none."""
+    size, reduced = card.image_size, _SIDES_FOR_SMALL_PHOTOS.get(config.pretrained or "")
+    if reduced and _longest_side(dataset, train) <= reduced / 2:
+        log.info(f"The photos are small, so the model reads them at {reduced} pixels a side.")
+        size = reduced, reduced
+    if config.resize != "auto" or not card.preprocessing.shortest_side:
+        return size
+    long = _size_of_long_photos(math.prod(size), card.model.size_unit(card.image_size), train)
+    if long and not config.central_crop:
+        _explain_squeezing(long, _CUTS_LONG_PHOTOS)
+    return long or size
+
+
+def _longest_side(dataset: Dataset, train: Source) -> float:
+    """Returns the longest side of any training photo, or infinity if that is not known."""
+    if isinstance(train, PhotoSource):
+        return train.sizes().max()
+    return max(dataset.image_shape[:2]) if dataset.image_shape else math.inf
 
 
 def _loaded_preprocessing(config: Config, dataset: Dataset) -> Preprocessing | None:
@@ -267,10 +289,10 @@ def _explain_squeezing(size: int | Size, why: str) -> None:
     )
 
 
-def _size_of_long_photos(card: ImageCard, train: Source) -> Size | None:
+def _size_of_long_photos(area: int, unit: int, train: Source) -> Size | None:
     """Returns an input size that suits long photos of one shape, or None for any other photos.
 
-    The size has the photos' usual aspect ratio, and about the area of the model's own input.
+    The size has the photos' usual aspect ratio, about this area, and sides that `unit` divides.
     """
     if not isinstance(train, PhotoSource) or np.median(train.elongations()) < _LONG:
         return None
@@ -280,8 +302,8 @@ def _size_of_long_photos(card: ImageCard, train: Source) -> Size | None:
     usual = float(np.median(ratios))
     if np.mean(np.abs(np.log(ratios / usual)) > math.log(_ALIKE)) > _MOST_LONG:
         return None
-    unit, ratio = card.model.size_unit(card.image_size), min(max(usual, 1 / usual), _LONGEST)
-    short = math.ceil(math.sqrt(math.prod(card.image_size) / ratio) / unit)
+    ratio = min(max(usual, 1 / usual), _LONGEST)
+    short = math.ceil(math.sqrt(area / ratio) / unit)
     sides = unit * short, unit * round(short * ratio)
     return sides if usual > 1 else sides[::-1]
 
@@ -313,12 +335,11 @@ def _initial_variables(card: ImageCard, pixels: np.ndarray, seed: int, shardings
                 f"here it needs {list(shapes[path].shape)}. Keep the size that it was made for."
             )
 
-    @functools.partial(jax.jit, out_shardings=shardings)
     def initialize(seed: int, given: Tree) -> Tree:
         flat = traverse_util.flatten_dict(card.initialize(jax.random.key(seed)))
         return traverse_util.unflatten_dict({path: given.get(path, x) for path, x in flat.items()})
 
-    return initialize(seed, given)
+    return jit_for_one_call(initialize, card.parameters, out_shardings=shardings)(seed, given)
 
 
 def _require_sensible_sizes(config: Config, preprocessing: Preprocessing) -> None:

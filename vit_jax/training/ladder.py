@@ -21,6 +21,8 @@ from vit_jax.storage.run import Run
 from vit_jax.training.callbacks import Progress
 from vit_jax.training.lifecycle import Fitted, Job, Session
 
+_LORA_RATE = 5e-4  # as in finetune.py:lora
+
 log = logging.getLogger(__name__)
 
 
@@ -35,9 +37,9 @@ class Rung(Protocol):
 
 
 def lora_config(config: Config) -> Config:
-    """Returns the config of the LoRA rung below a full fine-tune. The two share their recipe."""
+    """Returns the config of the LoRA rung below a full fine-tune. It has a higher learning rate."""
     lora = {"finetune.lora": True, "finetune.lora_first": False, "finetune.layer_decay": 1.0}
-    return with_fields(config, lora)
+    return with_fields(config, lora | {"base_lr": _LORA_RATE})
 
 
 def _lora_below(config: Config) -> Config | None:

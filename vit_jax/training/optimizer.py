@@ -211,6 +211,7 @@ def rate_factor(path: Path, layout: Layout, config: FinetuneConfig) -> float:
     if config.lora and not _is_adapted(path, layout):
         is_pretrained = any(is_inside(path, part) for part in layout.pretrained)
         is_frozen = layout.is_fixed(path) or (is_pretrained and path[:-1] != layout.head)
+    is_frozen |= config.head == "refit" and path[:-1] == layout.head
     return 0.0 if is_frozen else config.layer_decay**depth
 
 

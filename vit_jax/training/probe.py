@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from vit_jax.config.schema import Config
 from vit_jax.data.label_preserving import Predictor
 from vit_jax.data.photos.collection import groups_of
-from vit_jax.data.source import labels_of, sample_of
+from vit_jax.data.source import Source, labels_of, sample_of
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree
 from vit_jax.predict import calibration
@@ -32,6 +32,7 @@ from vit_jax.training import callbacks, images
 from vit_jax.training.callbacks import Progress, Step
 from vit_jax.training.feeds import Setup
 from vit_jax.training.lifecycle import Fitted, Method, Session
+from vit_jax.training.refitting import Refitter
 from vit_jax.training.selection import (
     FOLDS,
     Candidate,
@@ -109,6 +110,11 @@ class LinearProbe(Method):
             self.card.preprocessing, functools.partial(self.evaluator.predict, variables)
         )
 
+    def refitter(self) -> Refitter:
+        config, setup, chosen = self._config, self._setup, lambda: self._choice.chosen
+        weights = images.class_weights(config, image_task(self.card), setup.splits.train)
+        return Refitter(self.runner, self._train, setup.splits.val, weights, chosen)
+
     def cross_validate(self, variables: Tree) -> dict[str, Any]:
         """Returns the fields of result.json that score the chosen head by grouped cross-validation.
 
@@ -138,8 +144,7 @@ class LinearProbe(Method):
 
     @functools.cached_property
     def _choice(self) -> _Choice:
-        runner, train = self._backbone, self._setup.splits.train
-        train = train if self._config.finetune.probe else sample_of(train, _MOST_FOR_A_START)
+        runner, train = self._backbone, self._train
         cards = self._cards_to_try(len(train))
         widths, labels = [card.feature_width for card in cards.values()], labels_of(train)
         variables = self._setup.initialize(parallel.replicated(runner.mesh))
@@ -159,6 +164,11 @@ class LinearProbe(Method):
         variables = self._calibrated(jax.device_get(variables), head)
         return _Choice(cards[chosen.pooling], variables, chosen, candidates)
 
+    @functools.cached_property
+    def _train(self) -> Source:
+        train = self._setup.splits.train
+        return train if self._config.finetune.probe else sample_of(train, _MOST_FOR_A_START)
+
     def _cards_to_try(self, examples: int) -> dict[str, ImageCard]:
         """Returns the poolings to choose from, by name. A stored run has chosen already."""
         card = self._backbone.card
@@ -173,17 +183,13 @@ class LinearProbe(Method):
 
     def _calibrated(self, variables: Tree, head: calibration.Head) -> Tree:
         """Returns the variables with this head, which is rescaled on any validation split."""
-
-        def with_head(head: calibration.Head) -> Tree:
-            return {**variables, "params": {**variables["params"], "head": head._asdict()}}
-
         config, runner, val = self._config, self._backbone, self._setup.splits.val
         if len(val) and config.calibrate is not False:
             logits, _, labels = calibration.validation_outputs(
-                runner, with_head(head), val, config.batch_eval
+                runner, head.put_in(variables), val, config.batch_eval
             )
             head = calibration.rescaling_for(image_task(runner.card), logits, labels).of(head)
-        return with_head(head)
+        return head.put_in(variables)
 
     def _selection(
         self, features: np.ndarray, labels: np.ndarray, cards: dict[str, ImageCard]

@@ -1,7 +1,8 @@
 """Training a segmenter. It offers the builder the same functions as images.py does.
 
 While the backbone is frozen, it runs once for each window, and the decoder trains on random crops
-of the cached tokens. Otherwise each step decodes whole windows and runs the whole network.
+of the cached tokens. Otherwise each step cuts random crops from the photos, and runs the whole
+network on them.
 """
 
 import dataclasses
@@ -21,7 +22,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 from PIL import Image
 
-from vit_jax.config.schema import Config
+from vit_jax.config.schema import Config, SegmentConfig
 from vit_jax.data import augment, windows
 from vit_jax.data.loader import Batch, Order, prefetched
 from vit_jax.data.preprocessing import RandomCrop
@@ -44,6 +45,7 @@ from vit_jax.training.user_code import NO_USER_CODE, UserCode
 
 _FEWEST, _MOST = 224**2, 420**2  # pixels in a window
 _CROP = 16  # tokens on each side of a crop of the cache
+_CROP_PIXELS = 336  # on each side of a crop that the backbone trains on
 _DEPTHS = (0.25, 0.5, 0.75, 1.0)  # of the blocks that the decoder reads
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def set_up(config: Config, dataset: Dataset, splits: Splits, stored: Card | None
         dataset.class_names,
     )
     known = stored if isinstance(stored, ImageCard) else imported.card if is_segmenter else None
-    size = known.image_size if known else _window(usual, config.segment.zoom, imported.card)
+    size = known.image_size if known else _window(usual, config.segment, imported.card)
     card, variables = dense.backbone_at(imported, config, dataset, size)
     fitting = round(math.sqrt(math.prod(card.image_size) / usual.prod()), 6)
     zoom = known.zoom if known else fitting
@@ -75,11 +77,12 @@ def set_up(config: Config, dataset: Dataset, splits: Splits, stored: Card | None
     return dense.with_head(card, variables, splits, head, config.seed)
 
 
-def _window(photo: np.ndarray, zoom: float | None, backbone: ImageCard) -> Size:
+def _window(photo: np.ndarray, config: SegmentConfig, backbone: ImageCard) -> Size:
     """Returns a window's size: that of the usual photo, within limits on its area and shape."""
+    zoom = config.zoom
     ratio = 1.0 if zoom else float(np.clip(photo[1] / photo[0], 0.5, 2))
     area, unit = np.clip(photo.prod() * (zoom or 1) ** 2, _FEWEST, _MOST), dense.side_unit(backbone)
-    height, width = math.sqrt(area / ratio), math.sqrt(area * ratio)
+    height, width = (config.window_scale * math.sqrt(x) for x in (area / ratio, area * ratio))
     return unit * round(height / unit), unit * round(width / unit)
 
 
@@ -118,7 +121,10 @@ def feed(config: Config, setup: Setup, mesh: Mesh) -> "WindowFeed":
 
 
 class WindowFeed(ImageSchedule):
-    """Gives batches of windows and their masks, each randomly cropped if the config says so."""
+    """Gives random crops of the windows, with their masks.
+
+    Attention costs less for each pixel in a crop than in a whole window.
+    """
 
     card: ImageCard
 
@@ -131,11 +137,16 @@ class WindowFeed(ImageSchedule):
         self._windows = [(n, k) for n, grid in enumerate(self._grids) for k in range(len(grid))]
         super().__init__(config, card, len(self._windows))
         self.unit = "windows" if len(self._windows) > len(sizes) else "images"
+        most = _CROP_PIXELS // dense.side_unit(card) * dense.side_unit(card)
+        self._size = min(most, card.image_size[0]), min(most, card.image_size[1])  # of a crop
+        self._costs = [3 * config.batch * card.flops(*card.example(self._size))] * len(self._costs)
 
     def largest_batch(self) -> Batch:
-        shapes = super().largest_batch()
-        masks = jax.ShapeDtypeStruct(shapes["images"].shape[:3], np.uint8)
-        return {name: shapes[name] for name in ("images", "weights", "parity")} | {"masks": masks}
+        shapes, size = super().largest_batch(), (self.config.batch, *self._size)
+        return {name: shapes[name] for name in ("weights", "parity")} | {
+            "images": jax.ShapeDtypeStruct((*size, self.card.preprocessing.shape[-1]), np.uint8),
+            "masks": jax.ShapeDtypeStruct(size, np.uint8),
+        }
 
     def batches(self, start: int) -> Iterator[Batch]:
         return prefetched(self._batch, itertools.count(start))
@@ -151,12 +162,13 @@ class WindowFeed(ImageSchedule):
 
     def _example(self, index: int, draws: np.ndarray) -> dict[str, np.ndarray]:
         photo, number = self._windows[index]
-        left, top, right, bottom = box = self._grids[photo].box(number)
-        if (smallest := self.config.augment.resized_crop) < 1:
-            width, height = math.floor(right - left), math.floor(bottom - top)
-            inner = RandomCrop(smallest, draws).box(width, height, width / height)
-            box = left + inner[0], top + inner[1], left + inner[2], top + inner[3]
-        return self._cut(photo, *self._opened(photo), box)
+        left, top, right, bottom = self._grids[photo].box(number)
+        room = np.array([bottom - top, right - left])
+        area = RandomCrop(self.config.augment.resized_crop, draws[2:]).area
+        height, width = sides = room * self._size / self.card.image_size * math.sqrt(area)
+        y, x = np.array([top, left]) + _corner(draws[:2], room, sides)
+        box = x, y, min(x + width, right), min(y + height, bottom)
+        return self._cut(photo, *self._opened(photo), box, self._size)
 
     def _opened(self, photo: int) -> tuple[Image.Image, Image.Image]:
         entry = self._entries[photo]
@@ -166,11 +178,11 @@ class WindowFeed(ImageSchedule):
         )
 
     def _cut(
-        self, photo: int, image: Image.Image, mask: Image.Image, box: Any
+        self, photo: int, image: Image.Image, mask: Image.Image, box: Any, size: Size
     ) -> dict[str, np.ndarray]:
         """Returns a box of the photo and of its mask, whose classes are never blended."""
-        classes = mask.resize(self.card.image_size[::-1], Image.Resampling.NEAREST, box)
-        return {"images": self._grids[photo].cut(image, box), "masks": np.asarray(classes)}
+        classes = mask.resize(size[::-1], Image.Resampling.NEAREST, box)
+        return {"images": self._grids[photo].cut(image, box, size), "masks": np.asarray(classes)}
 
 
 class TokenFeed(WindowFeed):
@@ -186,6 +198,7 @@ class TokenFeed(WindowFeed):
         self._grid = jax.eval_shape(select, card.shapes, *card.example())[0].shape[1:]
         self._stride = card.image_size[0] // self._grid[0]
         self._crop = [min(_CROP, side) for side in self._grid[:2]]
+        self._size = self._stride * self._crop[0], self._stride * self._crop[1]
         shapes = self.largest_batch()
         inputs = [jax.ShapeDtypeStruct(shapes[x].shape, np.float32) for x in ("tokens", "images")]
         decode = functools.partial(card.network.apply, method="from_selected")
@@ -193,24 +206,15 @@ class TokenFeed(WindowFeed):
         self._cache: Any = None
 
     def largest_batch(self) -> Batch:
-        shapes, rows = super().largest_batch(), self.config.batch
-        size = rows, *(side * self._stride for side in self._crop)
-        return shapes | {
-            "images": jax.ShapeDtypeStruct((*size, self.card.preprocessing.shape[-1]), np.uint8),
-            "masks": jax.ShapeDtypeStruct(size, np.uint8),
-            "tokens": jax.ShapeDtypeStruct((rows, *self._crop, self._grid[2]), np.float16),
-        }
+        tokens = self.config.batch, *self._crop, self._grid[2]
+        return super().largest_batch() | {"tokens": jax.ShapeDtypeStruct(tokens, np.float16)}
 
     def batches(self, start: int) -> Iterator[Batch]:
         self._cache = self._filled_cache()
         yield from super().batches(start)
 
     def _example(self, index: int, draws: np.ndarray) -> dict[str, np.ndarray]:
-        # A draw may lie beyond the edge, so that the edges are trained on as often as the middle.
-        corner = [
-            int(np.clip(draw * (side + crop / 2) - 3 * crop / 4, 0, side - crop))
-            for draw, side, crop in zip(draws, self._grid, self._crop, strict=False)
-        ]
+        corner = _corner(draws[:2], np.array(self._grid[:2]), np.array(self._crop)).astype(int)
 
         def cropped(name: str, scale: int) -> np.ndarray:
             rows, columns = (
@@ -238,12 +242,22 @@ class TokenFeed(WindowFeed):
                     self._windows[first : first + count], first
                 ):
                     box = self._grids[photo].box(number)
-                    for name, values in self._cut(photo, *opened(photo), box).items():
+                    for name, values in self._cut(
+                        photo, *opened(photo), box, how.shape[:2]
+                    ).items():
                         cache[name][index] = values
                 part = cache[first : first + count]
                 (part["tokens"],) = backbone.run(selected, variables, np.array(part["images"]))
                 bar.update(len(part))
         return cache
+
+
+def _corner(draws: np.ndarray, room: np.ndarray, crop: np.ndarray) -> np.ndarray:
+    """Returns a crop's top and left, from two uniform numbers.
+
+    A draw may lie beyond the edge, so that the edges are trained on about as often as the middle.
+    """
+    return np.clip(draws * (room + crop / 2) - 3 * crop / 4, 0, (room - crop).clip(0))
 
 
 def _temporary_array(length: int, dtype: np.dtype) -> np.ndarray:

@@ -71,8 +71,7 @@ class Selection:
 
         If no examples can be held out, it returns a single candidate with a middling penalty.
         """
-        size, held = self.labels.shape[0] * len(self.task.names), self._held_out(folds)
-        kinds = [KINDS[name] for name in self.task.probe_heads if size <= KINDS[name].most_logits]
+        kinds, held = self._kinds, self._held_out(folds)
         if not held:
             middling = kinds[0].penalties[len(kinds[0].penalties) // 2]
             return [Candidate(next(iter(self.poolings)), kinds[0], middling)]
@@ -103,6 +102,12 @@ class Selection:
         *_, head = candidate.kind.fit(train, len(self.task.names), penalties)
         return candidate.rescaling.of(self._unreduced(head, candidate.pooling))
 
+    def heads(self, pooling: str) -> Iterator[Head]:
+        """Yields a head of every kind and penalty, fitted to all examples and not calibrated."""
+        for kind in self._kinds:
+            for head in kind.fit(self._examples(pooling), len(self.task.names), kind.penalties):
+                yield self._unreduced(head, pooling)
+
     def cross_validate(self, candidate: Candidate, folds: np.ndarray) -> tuple[np.ndarray, ...]:
         """Returns the rows that were held out, and their logits from heads that never saw them."""
         held = self._held_out(folds)
@@ -113,6 +118,11 @@ class Selection:
         with ThreadPoolExecutor(min(runtime.cores(), _MOST_THREADS)) as pool:
             parts = list(pool.map(logits, held))
         return (np.concatenate([*held.values()]), np.concatenate(parts)) if held else ()
+
+    @property
+    def _kinds(self) -> list[Kind]:
+        size = len(self.labels) * len(self.task.names)
+        return [KINDS[name] for name in self.task.probe_heads if size <= KINDS[name].most_logits]
 
     @functools.cached_property
     def _inputs(self) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:

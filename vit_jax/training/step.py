@@ -14,6 +14,7 @@ from vit_jax.data import augment
 from vit_jax.data.augment import Transform
 from vit_jax.data.loader import Batch
 from vit_jax.models.tracing import Tree
+from vit_jax.system import parallel
 from vit_jax.system.errors import UserError
 from vit_jax.training.gradients import Gradients, Metrics
 from vit_jax.training.optimizer import global_norm, merge
@@ -42,6 +43,17 @@ class TrainState(NamedTuple):
     def weights(self) -> Tree:
         """The variables to evaluate and to export: the moving average, if there is one."""
         return self.ema or self.variables
+
+    def with_weights(self, weights: Tree) -> "TrainState":
+        """Returns the state with other `weights`, placed on the devices as the present ones are."""
+        weights = jax.tree.map(
+            lambda new, old: new if new is old else parallel.place(new, old.sharding),
+            weights,
+            self.weights,
+        )
+        if self.ema:
+            return self._replace(ema=weights)
+        return self._replace(params=weights.pop("params"), model_state=weights)
 
 
 def train_step(

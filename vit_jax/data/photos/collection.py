@@ -261,9 +261,13 @@ class PhotoSource:
         rest, chosen = (PhotoSource(self.collection, self.numbers[n]) for n in (~is_held, is_held))
         return rest, chosen
 
+    def sizes(self) -> np.ndarray:
+        """Returns the two sides of each image, in pixels."""
+        return self.collection.records["size"][self.numbers]
+
     def elongations(self) -> np.ndarray:
         """Returns each image's aspect ratio, as its long side over its short one."""
-        sizes = self.collection.records["size"][self.numbers]
+        sizes = self.sizes()
         return sizes.max(axis=1) / sizes.min(axis=1)
 
     def require_bands(self, wanted: Bands) -> None:
