@@ -10,6 +10,11 @@ from PIL import Image, ImageDraw
 
 import vit_jax
 from tests.helpers import ROOT, tiny_config, write_photo
+from vit_jax.config.schema import AugmentConfig
+from vit_jax.data import label_preserving
+from vit_jax.data.labels import ONE_CLASS
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.source import ArraySource
 from vit_jax.storage.run import Run
 
 BACKBONE = ROOT / "tests" / "pretrained" / "stored" / "dinov2-headless"
@@ -172,6 +177,23 @@ def test_mirroring_is_off_where_it_changes_the_label(capsys, tmp_path):
     assert vit_jax.train(config, tmp_path / "run", data=data) == result
     config.augment.keep_labels = False
     assert vit_jax.train(config, tmp_path / "mirrored", data=data)["test_accuracy"] < 0.8
+
+
+@pytest.mark.parametrize("has_a_top", [True, False])
+def test_turning_is_off_where_the_model_answers_turned_photos_worse(has_a_top):
+    labels = np.arange(200) % 2
+    images = np.random.default_rng(0).integers(0, 60, (200, 8, 8, 1), np.uint8)
+    images[labels == 1, : 4 if has_a_top else 8] += 150
+
+    def predict(pixels):  # it looks at the upper left corner, so only some turns mislead it
+        return np.eye(2)[(pixels[:, :4, :4].mean(axis=(1, 2, 3)) > 100).astype(int)]
+
+    how, source = Preprocessing(8, 8, (0.5,), (0.5,)), ArraySource(images, labels)
+    harmful = label_preserving.harmful_augmentations(
+        AugmentConfig(turn=True), source, ONE_CLASS, ("a", "b"), how,
+        label_preserving.Predictor(how, predict),
+    )  # fmt: skip
+    assert harmful == ({"turn": ["a", "b"]} if has_a_top else {})
 
 
 def test_mirroring_stays_on_where_it_does_not(finished_run):

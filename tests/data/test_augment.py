@@ -27,6 +27,13 @@ def test_crops_are_all_the_windows_of_the_reflected_image():
     assert {crop.tobytes() for crop in np.asarray(crops)} == windows
 
 
+@pytest.mark.parametrize(("width", "quarters"), [(3, (0, 1, 2, 3)), (4, (0, 2))])
+def test_turning_gives_every_turn_that_keeps_the_shape(width, quarters):
+    image = np.arange(3 * width, dtype=np.uint8).reshape(3, width, 1)
+    turned = np.asarray(jax.jit(augment.turn)(KEY, np.tile(image, (64, 1, 1, 1))))
+    assert {x.tobytes() for x in turned} == {np.rot90(image, n).tobytes() for n in quarters}
+
+
 def test_cutout_blanks_one_square():
     holes = (
         np.asarray(jax.jit(augment.cutout, static_argnums=2)(KEY, np.ones((99, 12, 16, 1)), 4))[

@@ -11,6 +11,7 @@ from tests.dense.scenes import parts, save, scene
 from tests.helpers import ROOT
 from vit_jax.config.loading import freeze
 from vit_jax.data import catalog
+from vit_jax.data.discovery import masks
 from vit_jax.data.discovery.reading import read_path
 from vit_jax.data.splits import divide
 from vit_jax.system.errors import UserError
@@ -222,3 +223,13 @@ def test_a_lone_class_folder_is_not_taken_for_good(tmp_path):
     save(scene(0)[0], tmp_path / "crack" / "0.png")
     with pytest.raises(UserError, match="are the good ones"):
         listed(tmp_path, "anomaly")
+
+
+def test_only_a_changed_mask_is_read_again(tmp_path, monkeypatch):
+    before, read, read_values = listed(lay_out(tmp_path)), [], masks.read_values
+    save(np.zeros((32, 48), np.uint8), tmp_path / "masks" / "1.png")
+    monkeypatch.setattr(masks, "read_values", lambda *x: read.append(x[0]) or read_values(*x))
+    after = listed(tmp_path)
+    assert read == [str(tmp_path / "masks" / "1.png")]
+    counts = [[entry.mask.counts for entry in x.entries] for x in (before, after)]
+    assert counts[1] == [counts[0][0], (32 * 48, 0, 0), counts[0][2]]

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import vit_jax
-from tests.dense.scenes import config_for, save, scene, streets
+from tests.dense.scenes import COLOURS, config_for, save, scene, streets
 from tests.helpers import assert_identical
+from vit_jax.config.loading import freeze
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.windows import Windows
 from vit_jax.tasks import segmentation
+from vit_jax.training.builder import Builder
 
 STEPS = {"batch": 4, "total_steps": 60, "base_lr": 4e-3, "checkpoint_every": 30}
 
@@ -126,3 +128,13 @@ def test_each_pixel_is_answered_once_from_its_own_place(height, width, zoom):
     assert (times == 1).all()
     expected = centres.clip(cell / 2, (height, width) - cell / 2)
     np.testing.assert_allclose(places, expected, atol=1e-3)
+
+
+def test_the_backbone_trains_on_crops_whose_masks_fit_their_photos(data, monkeypatch):
+    monkeypatch.setattr("vit_jax.training.segmentation._CROP_PIXELS", 24)
+    batches = Builder(freeze(config_for("segment:lora", data))).gradient_descent.feed.batches(0)
+    batch = next(batches)
+    images, masks = np.asarray(batch["images"], int), np.asarray(batch["masks"])
+    assert images.shape == (4, 24, 24, 3) and set(np.unique(masks)) <= {0, 1, 2, 255}
+    nearest = np.abs(images[..., None, :] - COLOURS).sum(axis=-1).argmin(axis=-1)
+    assert (nearest == masks)[masks != 255].mean() > 0.97

@@ -11,14 +11,24 @@ import optax
 import pytest
 
 import vit_jax
-from tests.helpers import ROOT, assert_close, assert_identical, card_for, recipe_for, runner_for
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_identical,
+    card_for,
+    recipe_for,
+    runner_for,
+    write_photo,
+)
+from vit_jax.config.loading import freeze
 from vit_jax.config.schema import Config, FinetuneConfig
 from vit_jax.models.tracing import count_flops
 from vit_jax.models.vit import ViTConfig
 from vit_jax.storage import features
 from vit_jax.storage.formats import by_path
 from vit_jax.tasks.task import image_task
-from vit_jax.training import lora
+from vit_jax.training import images, lora
+from vit_jax.training.builder import Builder
 from vit_jax.training.feeds import ImageSchedule
 from vit_jax.training.gradient_descent import Trainer
 from vit_jax.training.selection import Pooling, Selection
@@ -92,6 +102,28 @@ def test_lora_changes_the_last_queries_and_values_by_its_rank_alone(adapted):
     assert with_moments and all("lora_" in name for name in with_moments)
 
 
+def test_the_steps_leave_a_soft_head_alone_and_the_last_gets_a_new_one(adapted, colours):
+    halfway, last = (vit_jax.load(adapted[0] / "checkpoints" / n) for n in "24")
+    photos, head = sorted(colours.glob("*/*.png")), halfway.variables["params"]["head"]
+    before = vit_jax.load(DINO).features(photos)
+    if len(head["kernel"]) > before.shape[1]:  # the probe has chosen the mean patch too
+        before = np.hstack([before, vit_jax.load(DINO).tokens(photos).mean(axis=(1, 2))])
+    logits = np.sort(before @ np.asarray(head["kernel"][: before.shape[1]]) + head["bias"])
+    assert np.median(logits[:, -1] - logits[:, -2]) == pytest.approx(4, abs=0.2)
+    assert "kept_probe" not in adapted[1]
+    assert not np.allclose(last.variables["params"]["head"]["kernel"], head["kernel"])
+    assert last.predict(photos).argmax(1).tolist() == [n // 12 for n in range(36)]
+
+
+@pytest.mark.parametrize(("side", "read_at"), [(12, 24), (13, 32)])
+def test_small_photos_are_read_at_a_smaller_size(side, read_at, tmp_path, monkeypatch):
+    monkeypatch.setitem(images._SIDES_FOR_SMALL_PHOTOS, str(DINO), 24)
+    for n in range(24):
+        write_photo(tmp_path / "ab"[n % 2] / f"{n}.png", n, size=(side, side))
+    config = freeze(config_for("default", tmp_path, find_groups=False))
+    assert Builder(config).setup.card.image_size == (read_at, read_at)
+
+
 def test_lora_resumes_exactly(adapted, colours, tmp_path):
     run = shutil.copytree(adapted[0], tmp_path / "run")
     shutil.rmtree(run / "checkpoints" / "4")
@@ -114,7 +146,7 @@ def test_the_blocks_below_the_adapters_get_no_backward_pass():
 
 def test_no_rung_ends_below_the_one_under_it(colours, tmp_path, capsys):
     config = config_for("full", colours, base_lr=30.0, grad_norm_clip=None)
-    config.finetune.earlier_blocks = False
+    config.finetune.update(earlier_blocks=False, head="probe")  # a new head would mend the ruin
     result, log = vit_jax.train(config, tmp_path / "full"), capsys.readouterr().err
     assert result["kept_lora"] and "keeps the LoRA model's weights" in log
     assert result["finetuned_val_accuracy"] < result["val_accuracy"] == result["lora_val_accuracy"]
@@ -188,9 +220,9 @@ def test_the_feature_cache_stays_within_its_size(tmp_path, monkeypatch):
     card, random = card_for(ViTConfig(8, 1, 2)), np.random.default_rng(0)
     for model in range(2):
         cache = features.FeatureCache(card, {"params": {"backbone": np.full(1, model)}}, "float32")
-        for images in random.integers(0, 256, (20, 4, 8, 8, 3), np.uint8):
-            found = cache.features(images, lambda x: np.tile(x.reshape(4, -1), 6))
-            assert np.array_equal(found[:, :192], images.reshape(4, -1))
+        for pixels in random.integers(0, 256, (20, 4, 8, 8, 3), np.uint8):
+            found = cache.features(pixels, lambda x: np.tile(x.reshape(4, -1), 6))
+            assert np.array_equal(found[:, :192], pixels.reshape(4, -1))
         cache.close()
     (kept,) = tmp_path.rglob("*.sqlite")
     assert 100_000 < kept.stat().st_size <= 200_000

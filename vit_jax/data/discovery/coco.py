@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data import formats
-from vit_jax.data.discovery import masked, masks, names
+from vit_jax.data.discovery import mask_scans, masked, masks, names
 from vit_jax.data.discovery.listing import Entry, Folder, LeftOut, Listing, Refusal
 from vit_jax.data.discovery.locating import Locator
 from vit_jax.data.discovery.rows import read_text
@@ -88,7 +88,7 @@ def _entries(
         if not photo:
             yield LeftOut(cell, f"{path.name} names it, but it is missing")
             continue
-        if isinstance(turn := masked.turn_or_fault(photo, path.name, shape), LeftOut):
+        if isinstance(turn := mask_scans.turn_or_fault(photo, path.name, shape), LeftOut):
             yield turn
             continue
         read = functools.partial(drawn, shapes, shape, turn)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vit_jax.data.discovery import masked, names
+from vit_jax.data.discovery import mask_scans, masked, names
 from vit_jax.data.discovery.listing import Entry, Folder, Listing, Refusal
 from vit_jax.data.labels import DEFECTS, GOOD
 
@@ -29,7 +29,7 @@ def in_folder(tree: Folder) -> Listing:
     """Lists the photos by their class folders, which may be missing, and with any masks."""
     pairs = masked.pairs_in(tree, _MASK_FOLDER)
     with_mask = [pair for pair in pairs if pair.mask and pair.split != "train"]
-    _, made, left_out = masked.read_masks(with_mask, [], "") if with_mask else (None, {}, [])
+    _, made, left_out = mask_scans.read_masks(with_mask, [], "") if with_mask else (None, {}, [])
     entries = []
     for pair in pairs:
         folders = Path(pair.photo).relative_to(tree.path).parts[:-1]

@@ -32,6 +32,15 @@ def save(dataset: object, name: str, array: np.ndarray, inputs: bytes = b"") -> 
             file.write(values)
 
 
+def stamp(path: str) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
+    except OSError:
+        return ""
+    facts = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
+
+
 def _path(dataset: object, name: str) -> Path:
     key = hashlib.sha256(os.fsencode(str(dataset))).hexdigest()[:16]
     return runtime.cache_dir() / "inspected" / f"{key}.{name}"

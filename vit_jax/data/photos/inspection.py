@@ -4,7 +4,6 @@ The records are cached by path, size and time of change, so only new files cost 
 """
 
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,7 +44,7 @@ def inspect_all(dataset: object, paths: Sequence[str]) -> tuple[np.ndarray, dict
     Unreadable files are never cached.
     """
     records = np.zeros(len(paths), RECORD)
-    records["stamp"] = [_stamp(path) for path in paths]
+    records["stamp"] = [cache.stamp(path) for path in paths]
     new = _fill_from_cache(records, cache.load(dataset, _CACHE, RECORD))
     problems: dict[int, str] = {}
 
@@ -90,15 +89,6 @@ def _fill_from_cache(records: np.ndarray, known: np.ndarray | None) -> np.ndarra
     found = np.array([places.get(stamp, -1) for stamp in records["stamp"].tolist()], int)
     records[found >= 0] = known[found[found >= 0]]
     return np.flatnonzero(found < 0)
-
-
-def _stamp(path: str) -> str:
-    try:
-        status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
-    except OSError:
-        return ""
-    facts = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return hashlib.sha256(os.fsencode(facts)).hexdigest()[:32]
 
 
 def _inspect(path: str) -> tuple:
