@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vit_jax.data import decoding, formats
+from vit_jax.data import cache, decoding, formats
 from vit_jax.data.discovery import masks
 from vit_jax.data.discovery.class_tables import COLOUR, Listed
 from vit_jax.data.discovery.listing import LeftOut, Refusal
 from vit_jax.data.discovery.masks import Legend
-from vit_jax.data.photos import cache
 from vit_jax.data.preprocessing import decoding_threads
 from vit_jax.data.source import Mask, checksum
 

@@ -10,7 +10,7 @@ import hashlib
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.photos import cache
+from vit_jax.data import cache
 
 _SIDE = 32  # of a thumbnail
 _BRIGHTNESS = 8 * 8  # frequencies, followed by 2 x 2 for each of two colour differences

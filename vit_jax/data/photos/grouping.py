@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vit_jax.data import cache
 from vit_jax.data.discovery import names
 from vit_jax.data.discovery.listing import Listing
-from vit_jax.data.photos import appearance, cache, duplicates
+from vit_jax.data.photos import appearance, duplicates
 
 _EVIDENCE = ("their names", "their capture times", "their order", "their looks")
 _NAMES, _TIMES, _ORDER, _LOOKS = range(len(_EVIDENCE))

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vit_jax.data import bands, decoding, formats, tiff
-from vit_jax.data.photos import appearance, cache, duplicates
+from vit_jax.data import bands, cache, decoding, formats, tiff
+from vit_jax.data.photos import appearance, duplicates
 from vit_jax.data.preprocessing import decoding_threads
 from vit_jax.data.source import Bands
 from vit_jax.system import terminal
