@@ -33,6 +33,7 @@ def save(dataset: object, name: str, array: np.ndarray, inputs: bytes = b"") -> 
 
 
 def stamp(path: str) -> str:
+    """Returns a key that changes whenever the file does, or nothing if it cannot be reached."""
     try:
         status = os.stat(path)  # noqa: PTH116 (a Path for each file would double the time)
     except OSError:

@@ -5,8 +5,8 @@ trains on such pictures cannot learn the two classes. So before training, a mode
 of the training photos with and without each augmentation. The augmentation changes a label if the
 model knows that label on the plain photos, and does worse than a constant guess on the others.
 
-Turning must pass a stricter test, because it only wastes training on photos that have a top: the
-model must answer turned photos nearly as well as plain ones.
+Turning must pass a stricter test, because it shows the model views that new photos may never have:
+the model must answer turned photos nearly as well as plain ones.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ OFF = {"flip": "none", "turn": False, "resized_crop": 1.0}
 TITLES = {"flip": "Mirroring", "turn": "Turning", "resized_crop": "Cropping"}
 
 _MOST_LABELS_READ = 4096
-_SAMPLE = 256  # photos in all, unless that leaves a class with fewer than `_LEAST_OF_A_CLASS`
+SAMPLE = 256  # photos in all, unless that leaves a class with fewer than `_LEAST_OF_A_CLASS`
 _LEAST_OF_A_CLASS = 5
 _MOST_CLASSES = 200
 _LEAST_HARM = 4.0  # in wrong answers; fewer could be chance
@@ -91,7 +91,7 @@ def turned_off(fields: Iterable[str]) -> dict[str, object]:
 def _sample(classes: np.ndarray) -> np.ndarray:
     """Returns the numbers of about equally many examples of each class, drawn from all over it."""
     present = np.unique(classes)[:_MOST_CLASSES]
-    count, chosen = max(_LEAST_OF_A_CLASS, _SAMPLE // len(present)), []
+    count, chosen = max(_LEAST_OF_A_CLASS, SAMPLE // len(present)), []
     for members in (np.flatnonzero(classes == each) for each in present):
         chosen.append(members[np.linspace(0, len(members) - 1, count).astype(int)])
     return np.unique(np.concatenate(chosen))

@@ -93,6 +93,8 @@ def extrapolated_threshold(good: np.ndarray, groups: np.ndarray, share: float) -
     logs, (_, numbers) = np.log(good.clip(1e-6)), np.unique(groups, return_inverse=True)
     means = np.bincount(numbers, logs) / np.bincount(numbers)
     count, within = len(means), np.mean(np.square(logs - means[numbers]))
+    if count < 2:
+        return float(good.max())
     between = scipy.special.stdtrit(count - 1, 1 - share) ** 2 * (1 + 1 / count) * means.var(ddof=1)
     bound = means.mean() + math.sqrt(between + scipy.special.ndtri(1 - share) ** 2 * within)
     return float(np.exp(min(max(bound, logs.max()), 20)))

@@ -164,7 +164,7 @@ def slack_of(good: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Returns how much farther than usual a new patch may lie from each good one.
 
     That follows the good patch's own distance from those of other groups, as in a local outlier
-    factor (Breunig et al., 2000). Without it, rare but good patches raise most of the false alarms.
+    factor (Breunig et al., 2000). So a rare kind of good patch is less often taken for a defect.
     """
     radii = np.asarray(jax.jit(nearest_distances)(good, good, owners[:, None] == owners))
     if not np.isfinite(radii).all():  # all of them come from one group

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import Config
+from vit_jax.data.label_preserving import SAMPLE
 from vit_jax.data.source import Splits
 from vit_jax.models.card import ImageCard
 from vit_jax.models.tracing import Tree, count_flops
@@ -23,6 +24,7 @@ from vit_jax.training.optimizer import merge, split
 PRESETS = {"probe": "finetune.py", "lora": "finetune.py:lora", "full": "finetune.py:full"}
 
 _OVERHEAD = 40  # seconds of each rung, for starting, compiling, choosing a head and the report
+_CHECK_PASSES = 4  # over the sample on which the augmentations are checked
 
 
 def rung_of(config: Config) -> str:
@@ -39,6 +41,7 @@ def estimate(config: Config, setup: Setup, mesh: Mesh) -> dict[str, float]:
     )
     each = _seconds_per_image(card, setup.initialize(parallel.replicated(mesh)), mesh, config.dtype)
     probe = len(splits.train) + len(splits.val)
+    check = _CHECK_PASSES * min(len(splits.train), SAMPLE)
     ending = min(len(splits.train), MOST_CANDIDATES) + 2 * len(splits.val) + len(splits.test)
     stages = {
         "probe": [],
@@ -47,7 +50,7 @@ def estimate(config: Config, setup: Setup, mesh: Mesh) -> dict[str, float]:
     }
     return {
         rung: _OVERHEAD * (1 + len(recipes))
-        + each * (probe + (ending if recipes else len(splits.test)))
+        + each * (probe + (check + ending if recipes else len(splits.test)))
         + each * sum(_forward_passes(recipe, card, splits) for recipe in recipes)
         for rung, recipes in stages.items()
     }
