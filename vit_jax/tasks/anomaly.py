@@ -16,7 +16,7 @@ from vit_jax.tasks.task import Metric, Scores, Table, Task
 from vit_jax.tasks.uncertainty import accuracy_interval, count_groups
 
 THRESHOLD = 1.0  # the score at which training sets the threshold
-_WORST = 0.01  # the share of a photo's patches whose mean distance is its score
+_WORST = 0.005  # the share of a photo's patches whose mean distance is its score
 _BINS = 2**14  # in which the pixels' scores are counted
 
 
