@@ -22,6 +22,7 @@ from tests.helpers import (
 )
 from vit_jax.config.loading import freeze
 from vit_jax.config.schema import Config, FinetuneConfig
+from vit_jax.data import catalog
 from vit_jax.models.tracing import count_flops
 from vit_jax.models.vit import ViTConfig
 from vit_jax.storage import features
@@ -121,7 +122,10 @@ def test_small_photos_are_read_at_a_smaller_size(side, read_at, tmp_path, monkey
     for n in range(24):
         write_photo(tmp_path / "ab"[n % 2] / f"{n}.png", n, size=(side, side))
     config = freeze(config_for("default", tmp_path, find_groups=False))
-    assert Builder(config).setup.card.image_size == (read_at, read_at)
+    setup, dataset = Builder(config).setup, catalog.open_dataset(config.dataset, config)
+    assert setup.card.image_size == (read_at, read_at)
+    for_audit = images.set_up(config, dataset, setup.splits, None, may_shrink=False)
+    assert for_audit.card.image_size == (32, 32)
 
 
 def test_lora_resumes_exactly(adapted, colours, tmp_path):

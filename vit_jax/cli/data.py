@@ -161,7 +161,9 @@ def _with_features(root: Path, config: Config) -> tuple[ImageTask, Pictures]:
     )
     mesh = parallel.make_mesh()
     with terminal.quiet():
-        setup = images.set_up(config, dataset, Splits(source, source, source), None)
+        setup = images.set_up(
+            config, dataset, Splits(source, source, source), None, may_shrink=False
+        )
     runner = FrozenBackbone(setup.card, mesh, config.dtype).for_training()
     width = max(pooling.width for pooling in _poolings(setup.card).values())
     features = runner.features(setup.initialize(parallel.replicated(mesh)), source, width)

@@ -50,7 +50,7 @@ _MOST_LONG = 0.1  # the share of photos that may be long, or unusual in shape
 _SHAPES = 32  # photos that are opened to learn their usual shape
 _ALIKE = 1.25  # the factor within which two aspect ratios count as one
 _LONGEST = 4  # the largest aspect ratio of a model's input
-# By model, for photos of at most half this side. They are answered as well in half the time.
+# By model, for photos of at most half this side. That takes less than half the time.
 _SIDES_FOR_SMALL_PHOTOS = {"hf:facebook/dinov2-small": 154}
 _CUTS_LONG_PHOTOS = "a central crop would cut much off the long ones"
 
@@ -60,10 +60,20 @@ Start = tuple[ImageCard, Callable[[Tree], Tree], bool]
 log = logging.getLogger(__name__)
 
 
-def set_up(config: Config, dataset: Dataset, splits: Splits, stored: Card | None) -> Setup:
-    """Describes the model for this data. `stored` is the card of the run that is being resumed."""
+def set_up(
+    config: Config, dataset: Dataset, splits: Splits, stored: Card | None, may_shrink: bool = True
+) -> Setup:
+    """Describes the model for this data.
+
+    Args:
+      stored: the card of the run that is being resumed.
+      may_shrink: whether a pretrained model may read small photos at less than its own size.
+    """
     _require_aligned_extras(config, dataset, splits.train)
-    start, name = pretrained if config.pretrained else from_scratch, dataset.label_format.task
+    start: Callable[..., Start] = from_scratch
+    if config.pretrained:
+        start = functools.partial(pretrained, may_shrink=may_shrink)
+    name = dataset.label_format.task
     stored = stored if isinstance(stored, ImageCard) else None
     if stored:  # a run goes on reading its pictures as it began to
         dataset = dataclasses.replace(dataset, bands=stored.preprocessing.bands)
@@ -164,7 +174,12 @@ def from_scratch(
 
 
 def pretrained(
-    config: Config, dataset: Dataset, train: Source, task: str, stored: ImageCard | None
+    config: Config,
+    dataset: Dataset,
+    train: Source,
+    task: str,
+    stored: ImageCard | None,
+    may_shrink: bool = True,
 ) -> Start:
     imported = open_model(config.pretrained or "")
     outputs = dataset.class_names, task
@@ -172,7 +187,7 @@ def pretrained(
     before = imported.card.class_names, imported.card.task
     is_new = dataset.label_format.are_numbers or (named, task) != before
     size = config.image_size or (
-        stored.image_size if stored else _size(config, imported.card, dataset, train)
+        stored.image_size if stored else _size(config, imported.card, dataset, train, may_shrink)
     )
     card, variables = imported.fitted(size, outputs if is_new else None)
     shared = [n for n in _REGULARISATION if hasattr(card.model, n) and hasattr(config.model, n)]
@@ -191,11 +206,16 @@ def pretrained(
     return card, functools.partial(parallel.place, variables), is_new
 
 
-def _size(config: Config, card: ImageCard, dataset: Dataset, train: Source) -> Size:
+def _size(
+    config: Config, card: ImageCard, dataset: Dataset, train: Source, may_shrink: bool
+) -> Size:
     """Returns the size at which a pretrained model reads these photos, if the config gives none."""
     size, reduced = card.image_size, _SIDES_FOR_SMALL_PHOTOS.get(config.pretrained or "")
-    if reduced and _longest_side(dataset, train) <= reduced / 2:
-        log.info(f"The photos are small, so the model reads them at {reduced} pixels a side.")
+    if may_shrink and reduced and _longest_side(dataset, train) <= reduced / 2:
+        log.info(
+            f"The photos are small, so the model reads them at {reduced} pixels a side. "
+            f"--config.image_size={size[0]} takes twice as long, and may be more accurate."
+        )
         size = reduced, reduced
     if config.resize != "auto" or not card.preprocessing.shortest_side:
         return size
