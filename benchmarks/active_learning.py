@@ -12,7 +12,6 @@ import contextlib
 import csv
 import io
 import json
-import shlex
 import tempfile
 from pathlib import Path
 
@@ -54,8 +53,7 @@ def simulate(way: str, seed: int, options: argparse.Namespace, folder: Path) -> 
         table.write_text("path,label\n" + "".join(f"pool/{x},{answers[x]}\n" for x in labelled))
         model = folder / f"run{total}"
         flags = f"--config.dataset={table}", f"--config.pretrained={options.model}"
-        more = "--config.report=false", f"--workdir={model}", *options.flags
-        command("train", "--config=finetune", *flags, *more)
+        command("train", "--config=finetune", *flags, "--config.report=false", f"--workdir={model}")
         accuracies.append(accuracy(model, options.test))
     return accuracies
 
@@ -93,7 +91,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--labels", type=int, nargs="+", default=[40, 70, 100], help="in all")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--model", default="hf:facebook/dinov2-small")
-    parser.add_argument("--flags", type=shlex.split, default=[], help="more for each training")
     parser.add_argument("--figure", type=Path, help="a PNG file")
     options, results = parser.parse_args(argv), {way: [] for way in WAYS}
     for seed in range(options.seeds):
