@@ -50,7 +50,7 @@ _MOST_LONG = 0.1  # the share of photos that may be long, or unusual in shape
 _SHAPES = 32  # photos that are opened to learn their usual shape
 _ALIKE = 1.25  # the factor within which two aspect ratios count as one
 _LONGEST = 4  # the largest aspect ratio of a model's input
-# By model, for photos of at most half this side. That takes less than half the time.
+# The input side at which a model reads photos of at most half that side, to save time.
 _SIDES_FOR_SMALL_PHOTOS = {"hf:facebook/dinov2-small": 154}
 _CUTS_LONG_PHOTOS = "a central crop would cut much off the long ones"
 

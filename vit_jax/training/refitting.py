@@ -35,7 +35,7 @@ class Refitter:
         """Returns the variables with a head that the backbone can learn from.
 
         The probe's own head is sure of every training photo, so it would pass on no gradient. This
-        one reads the last block alone, and is made less sure.
+        one reads the last block alone, and a higher softmax temperature makes it less sure.
         """
         card, chosen, variables = self.runner.card, self.chosen(), jax.device_get(variables)
         selection = self._selection(variables, dataclasses.replace(card, earlier_blocks=()))
@@ -57,11 +57,8 @@ class Refitter:
         Args:
           to_match: a validation score. Heads that fall short of it come last.
         """
-        chosen, variables, task = (
-            self.chosen(),
-            jax.device_get(variables),
-            image_task(self.runner.card),
-        )
+        chosen, variables = self.chosen(), jax.device_get(variables)
+        task = image_task(self.runner.card)
         selection = self._selection(variables, self.runner.card)
         if not len(self.val):
             return selection.fit(chosen).put_in(variables)
@@ -70,9 +67,8 @@ class Refitter:
         def rank(head: Head) -> tuple[bool, float]:
             logits, metric = head.logits(features), task.validation_metric
             scores = task.predictions(rescaling_for(task, logits, labels)(logits), labels).scores()
-            return to_match is not None and metric.is_better(to_match, scores[metric.name]), scores[
-                "loss"
-            ]
+            falls_short = to_match is not None and metric.is_better(to_match, scores[metric.name])
+            return falls_short, scores["loss"]
 
         with threadpoolctl.threadpool_limits(1):
             return min(selection.heads(chosen.pooling), key=rank).put_in(variables)
