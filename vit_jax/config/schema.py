@@ -346,9 +346,10 @@ class Config:
     """The random seed for the initial weights, the order of examples and the augmentation. It never
     changes the splits."""
 
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of training's matrix products; `auto` is bfloat16 [where the hardware has
-    it](performance.md#precision)."""
+    dtype: Literal["auto", "float32", "bfloat16", "int16"] = "auto"
+    """The precision of training's matrix products; `auto` is [the fastest that the hardware
+    has](performance.md#precision). Only a CPU's compiled kernels have int16, and float32 takes its
+    place elsewhere."""
     remat: bool = False
     """Whether each block is recomputed in the backward pass (gradient checkpointing), to save
     memory."""

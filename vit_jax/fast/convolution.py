@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from vit_jax.fast import onednn, products, winograd
+from vit_jax.fast import compiled, winograd
+from vit_jax.fast.arithmetic import Arithmetic
 from vit_jax.fast.products import chunked
 from vit_jax.models.layers import FeatureMap, Pair
 
@@ -89,8 +90,7 @@ def convolve(
     strides: Sequence[int],
     padding: Any,
     *,
-    dtype: Any,
-    on_amx: bool = False,
+    arithmetic: Arithmetic,
     **options: Any,
 ) -> Array:
     """Stands in for `lax.conv_general_dilated`, as `nn.Conv` calls it: with the channels last."""
@@ -103,24 +103,26 @@ def convolve(
     pads = tuple((int(before), int(after)) for before, after in padding)
     if x.ndim == 3:  # a sequence is an image of one row
         geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
-        return _by_patches(x[:, None], kernel[None], *geometry, groups, dtype, on_amx)[:, 0]
+        return _by_patches(x[:, None], kernel[None], *geometry, groups, arithmetic)[:, 0]
 
     if kernel.shape[2:] == (1, groups) and groups > 1 and dilation == (1, 1):
         return depthwise_convolve(x, kernel, (strides[0], strides[1]), pads)
     if (*kernel.shape[:2], *strides, groups) == (1,) * 5 and pads == ((0, 0), (0, 0)):
-        y = products.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0], dtype, on_amx)
+        y = arithmetic.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0])
         return y.reshape(*x.shape[:3], -1)
-    is_plain = (*strides, *dilation, groups) == (1,) * 5 and pads[0] == pads[1]
-    if is_plain and (*kernel.shape[:2], *pads[0]) in _KEEP_THE_SIZE and x.shape[-1] >= 8:
-        if not on_amx:
-            return winograd.convolve(x, kernel, pads[0], dtype)
-        # XLA swaps a smaller map with its kernel, which oneDNN refuses.
-        if len(kernel) == 3 and min(x.shape[1:3]) >= 3:
-            return onednn.conv3x3(x, kernel)
-    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, dtype, on_amx)
+    is_plain = (*dilation, groups) == (1, 1, 1) and strides[0] == strides[1]
+    keeps_size = pads[0] == pads[1] and (*kernel.shape[:2], *pads[0]) in _KEEP_THE_SIZE
+    kernels = arithmetic.kernels if x.size else None
+    if is_plain and strides[0] == 1 and keeps_size and x.shape[-1] >= 8:
+        if kernels:
+            return compiled.winograd_convolve(kernels, x, kernel, pads[0])
+        return winograd.convolve(x, kernel, pads[0], arithmetic.dtype)
+    if is_plain and kernels:
+        return compiled.convolve(kernels, x, kernel, strides[0], pads)
+    return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, arithmetic)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _by_patches(
     x: FeatureMap,
     kernel: Array,
@@ -128,8 +130,7 @@ def _by_patches(
     pads: Sequence[Pair],
     dilation: Pair,
     groups: int,
-    dtype: Any,
-    on_amx: bool,
+    arithmetic: Arithmetic,
 ) -> FeatureMap:
     """Convolves by im2col: lays each window out as a row, and multiplies by the kernel."""
     # A tap lies some whole strides, and a remainder, from its window's corner.
@@ -144,20 +145,20 @@ def _by_patches(
         x = lax.pad(x, 0.0, [(0, 0, 0), *margins, (0, 0, 0)])
         x = x.reshape(len(x), cells[0], strides[0], cells[1], strides[1], -1)
         if kernel.shape[:2] == strides and (*dilation, groups) == (1, 1, 1):
-            return _times_kernel([x.swapaxes(2, 3)], kernel, groups, dtype, on_amx)
+            return _times_kernel([x.swapaxes(2, 3)], kernel, groups, arithmetic)
         x = lax.optimization_barrier(x)
         slices = [x[:, i : i + rows, a, j : j + columns, b] for i, a in taps[0] for j, b in taps[1]]
-        return _times_kernel(slices, kernel, groups, dtype, on_amx)
+        return _times_kernel(slices, kernel, groups, arithmetic)
 
     parts = chunked(x, max(512, 2 * kernel.shape[-1]) // (rows * columns))
     outputs = lax.map(jax.checkpoint(part, prevent_cse=False), parts)
     return outputs.reshape(len(x), rows, columns, -1)
 
 
-def _times_kernel(taps: list[Array], kernel: Array, groups: int, dtype: Any, on_amx: bool) -> Array:
+def _times_kernel(taps: list[Array], kernel: Array, groups: int, arithmetic: Arithmetic) -> Array:
     channels, features = kernel.shape[2:]  # the channels of one group
     if groups == 1:
         windows = jnp.concatenate(taps, axis=-1).reshape(-1, kernel.size // features)
-        return products.matmul(windows, kernel.reshape(-1, features), dtype, on_amx)
+        return arithmetic.matmul(windows, kernel.reshape(-1, features))
     windows = jnp.stack([tap.reshape(-1, groups, channels) for tap in taps], axis=2)
     return jnp.einsum("ngti,tigo->ngo", windows, kernel.reshape(len(taps), channels, groups, -1))

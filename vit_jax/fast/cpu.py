@@ -1,6 +1,6 @@
 """Kernels for XLA's CPU backend. They run under shard_map, on one device's examples.
 
-Activations, sums and weights are float32. Only the operands of products may be bfloat16.
+Activations, sums and weights are float32. Only the operands of products may be rounded.
 """
 
 import functools
@@ -14,13 +14,15 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from vit_jax.fast import products
+from vit_jax.fast import compiled
+from vit_jax.fast.arithmetic import Arithmetic
 from vit_jax.fast.convolution import convolve
 from vit_jax.fast.layers import is_usual_layer_norm, max_pool, set_field
+from vit_jax.fast.native import Kernels
 from vit_jax.fast.products import product
-from vit_jax.models.layers import BatchNorm, FeatureMap, MaxPool
+from vit_jax.models.layers import BatchNorm, ConvUnit, FeatureMap, MaxPool
 from vit_jax.models.tracing import is_innermost
-from vit_jax.models.transformer import Attention, Bias, Heads, Mask
+from vit_jax.models.transformer import Attention, Bias, FeedForward, Heads, Mask
 from vit_jax.system.parallel import AXIS
 
 _COSTLY = "costly"
@@ -32,12 +34,9 @@ def intercept(
     args: tuple,
     kwargs: dict,
     context: Any,
-    dtype: Any = jnp.float32,
-    on_amx: bool = False,
+    arithmetic: Arithmetic,
 ) -> Any:
     """Intercepts a layer's call, and computes it with a faster CPU kernel where there is one.
-
-    `dtype` is that of the products' operands. `on_amx` needs bfloat16 and `onednn.OPTIONS`.
 
     A whole method is replaced only in the exact class that it is known to equal, and not in a
     subclass. This must be the last of our interceptors, so that it can detect a user's.
@@ -45,38 +44,59 @@ def intercept(
     layer, method, x = context.module, context.method_name, args[0] if args else None
     if not isinstance(x, jax.Array):
         return call(*args, **kwargs)
-    if isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
-        set_field(layer, "dot_general", _costly(products.dot_general, dtype))
+    may_replace = is_innermost(call, context)
+    kernels = arithmetic.kernels if x.dtype == jnp.float32 and x.size else None
+    if may_replace and _is_usual_dense(layer, *args, **kwargs):
+        params, rows = layer.variables["params"], x.reshape(-1, x.shape[-1])
+        y = arithmetic.matmul(rows, params["kernel"], params.get("bias"))
+        return checkpoint_name(y.reshape(*x.shape[:-1], -1), _COSTLY)
+    elif isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
+        set_field(layer, "dot_general", _costly(arithmetic.dot_general))
     elif isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
-        set_field(
-            layer,
-            "conv_general_dilated",
-            _costly(functools.partial(convolve, on_amx=on_amx), dtype),
-        )
-    elif not is_innermost(call, context):
+        convolution = functools.partial(convolve, arithmetic=arithmetic)
+        set_field(layer, "conv_general_dilated", _costly(convolution))
+    elif not may_replace:
         pass
     elif (type(layer), method) == (nn.Embed, "attend") and layer.dtype is None:
         numbers = ((x.ndim - 1,), (0,)), ((), ())
-        return _costly(products.dot_general, dtype)(x, layer.embedding.T, numbers)
+        return _costly(arithmetic.dot_general)(x, layer.embedding.T, numbers)
     elif (type(layer), method) == (Attention, "attend"):
-        return attend(*args, dtype=dtype, **kwargs)
+        return attend(*args, arithmetic=arithmetic, **kwargs)
     elif type(layer) in (nn.BatchNorm, BatchNorm) and _is_usual_training(layer, *args, **kwargs):
-        return _train_batch_norm(layer, x)
+        return _train_batch_norm(layer, x, kernels)
     elif is_usual_layer_norm(layer, *args, **kwargs) and x.dtype == jnp.float32:
         params = layer.variables["params"]
-        rows = _layer_norm(
-            x.reshape(-1, x.shape[-1]), params["scale"], params["bias"], layer.epsilon
-        )
+        norm = functools.partial(compiled.layer_norm, kernels) if kernels else _layer_norm
+        rows = norm(x.reshape(-1, x.shape[-1]), params["scale"], params["bias"], layer.epsilon)
         return rows.reshape(x.shape)
     elif type(layer) is MaxPool and (layer.window, layer.stride, layer.padding) == (2, 2, 0):
-        return max_pool(x, jnp.float32)
+        has_kernel = kernels and x.ndim == 4 and min(x.shape[1:3]) > 1
+        return compiled.max_pool(kernels, x) if has_kernel else max_pool(x, jnp.float32)
+    elif kernels and method == "activate" and _activation(layer) == "gelu":
+        return compiled.gelu(kernels, x)
     return call(*args, **kwargs)
 
 
-def _costly(function: Callable[..., Array], dtype: Any) -> Callable[..., Array]:
-    return lambda *args, **options: checkpoint_name(
-        function(*args, dtype=dtype, **options), _COSTLY
-    )
+def _costly(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *args, **options: checkpoint_name(function(*args, **options), _COSTLY)
+
+
+def _activation(layer: nn.Module) -> str | None:
+    if type(layer) is FeedForward:
+        return layer.config.activation
+    return layer.activation if type(layer) is ConvUnit else None
+
+
+def _is_usual_dense(layer: Any, x: Array, *more: Any, **options: Any) -> bool:
+    """Whether a call is `x @ kernel + bias` in float32, with its parameters as plain arrays."""
+    if type(layer) is not nn.Dense or more or options or not layer.has_variable("params", "kernel"):
+        return False
+    params = layer.variables["params"]
+    if not all(getattr(array, "dtype", None) == jnp.float32 for array in (x, *params.values())):
+        return False
+    settings = layer.dtype, layer.precision, layer.dot_general, layer.dot_general_cls
+    fits = params["kernel"].shape == (x.shape[-1], layer.features) and x.size > 0
+    return fits and settings == (None,) * 4 and layer.use_bias == ("bias" in params)
 
 
 def _is_usual_training(
@@ -89,24 +109,26 @@ def _is_usual_training(
     return x.ndim == 4 and layer.axis in (-1, 3) and mask is None and is_float32 and is_affine
 
 
-def _train_batch_norm(layer: nn.BatchNorm, x: FeatureMap) -> FeatureMap:
+def _train_batch_norm(layer: nn.BatchNorm, x: FeatureMap, kernels: Kernels | None) -> FeatureMap:
     params = layer.variables["params"]
-    y, mean, variance = _batch_norm(x, params["scale"], params["bias"], layer.epsilon)
+    y, mean, variance = _batch_norm(x, params["scale"], params["bias"], layer.epsilon, kernels)
     for name, running in layer.variables["batch_stats"].items():
         newest = mean if name == "mean" else variance
         layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * (newest - running))
     return y
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _batch_norm(x: FeatureMap, scale: Array, bias: Array, epsilon: float) -> tuple:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _batch_norm(x: FeatureMap, scale: Array, bias: Array, epsilon: float, kernels: Any) -> tuple:
     """Returns the normalised input, and the batch's mean and variance, which carry no gradient."""
-    return _batch_norm_forward(x, scale, bias, epsilon)[0]
+    return _batch_norm_forward(x, scale, bias, epsilon, kernels)[0]
 
 
-def _batch_norm_forward(x: FeatureMap, scale: Array, bias: Array, epsilon: float) -> tuple:
+def _batch_norm_forward(
+    x: FeatureMap, scale: Array, bias: Array, epsilon: float, kernels: Any
+) -> tuple:
     """Computes BatchNorm's forward pass, with both moments in one exchange between devices."""
-    moments = lax.pmean(jnp.stack([x.mean((0, 1, 2)), (x * x).mean((0, 1, 2))]), AXIS)
+    moments = lax.pmean(compiled.channel_sums(kernels, x, x) / x[..., 0].size, AXIS)
     mean, square = checkpoint_name(moments, _COSTLY)
     variance = jnp.maximum(square - mean * mean, 0)
     inverse_std = lax.rsqrt(variance + epsilon)
@@ -114,10 +136,10 @@ def _batch_norm_forward(x: FeatureMap, scale: Array, bias: Array, epsilon: float
     return (y, mean, variance), (x, scale, mean, inverse_std)
 
 
-def _batch_norm_backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple:
+def _batch_norm_backward(epsilon: float, kernels: Any, saved: tuple, cotangents: tuple) -> tuple:
     (x, scale, mean, inverse_std), dy = saved, cotangents[0]
-    d_bias = dy.sum((0, 1, 2))
-    d_scale = ((dy * x).sum((0, 1, 2)) - mean * d_bias) * inverse_std
+    d_bias, correlation = compiled.channel_sums(kernels, dy, x)
+    d_scale = (correlation - mean * d_bias) * inverse_std
     offset, slope = lax.pmean(jnp.stack([d_bias, d_scale * inverse_std]), AXIS) / x[..., 0].size
     dx = (dy - _affine(x, slope, offset - mean * slope)) * (scale * inverse_std)[None, None, None]
     return dx, d_scale, d_bias
@@ -160,10 +182,12 @@ def attend(
     mask: Mask | None,
     bias: Bias | None = None,
     *,
-    dtype: Any,
+    arithmetic: Arithmetic,
 ) -> Heads:
-    """Stands in for `Attention.attend`. `dtype` is that of the products' operands."""
-    return _attend(dtype, query, key, value, mask, bias)
+    """Stands in for `Attention.attend`."""
+    if arithmetic.kernels and mask is None and value.shape == key.shape and query.size:
+        return compiled.attend(arithmetic.kernels, query, key, value, bias)
+    return _attend(arithmetic.dtype, query, key, value, mask, bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

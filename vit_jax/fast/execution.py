@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, UInt32
 
-from vit_jax.fast import cpu, gpu, layers, onednn
+from vit_jax.fast import cpu, gpu, layers, native
+from vit_jax.fast.arithmetic import Arithmetic
 from vit_jax.fast.products import part_count
 from vit_jax.models import auxiliary
 from vit_jax.models.card import Card
@@ -42,20 +43,17 @@ class Execution:
     stored_maps: int = 0
     examples_apart: bool = True  # see `Family.treats_examples_apart`
     per_device: bool = False  # whether it runs under shard_map, with the CPU's kernels
-    on_amx: bool = False  # whether oneDNN computes the bfloat16 3x3 convolutions
+    uses_c: bool = False  # whether those include the C kernels, where they can be built
     micro_batch: int = 2**31  # the most examples that one device takes at a time
     whole_batch_loss: bool = False  # whether the loss looks across examples: no micro-batches
     example_size: int = 1  # the size of the usual input, which `micro_batch` is meant for
     fixed_statistics: bool = False  # whether BatchNorm keeps its stored statistics in training
     gpus: Mesh | None = None  # the devices, if the GPU kernels are used
-    tuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # XLA's options
+    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # XLA's options
 
     @property
     def precision(self) -> str:
         return jnp.dtype(self.dtype).name
-
-    def compiler_options(self, dtype: Any) -> dict[str, Any]:
-        return {**self.tuning, **(onednn.OPTIONS if self._uses_amx(dtype) else {})}
 
     def micro_batches(self, inputs: Array) -> int:
         """Returns the number of micro-batches to cut the inputs into. Smaller inputs need fewer."""
@@ -64,7 +62,7 @@ class Execution:
     def apply(self, network: nn.Module, variables: Tree, *inputs: Any, **options: Any) -> Any:
         """Returns `network.apply(variables, *inputs, train=False, **options)`, computed faster."""
         # Unless they are told otherwise, GPUs and TPUs round the operands of float32 products.
-        is_exact = self.evaluation_dtype == jnp.float32 and not self.per_device
+        is_exact = self.evaluation_dtype != jnp.bfloat16 and not self.per_device
         precision = jax.default_matmul_precision("highest" if is_exact else None)
         shortcuts = self._shortcuts(options)
         with precision, _intercepting(*shortcuts, *self._kernels(self.evaluation_dtype)):
@@ -119,9 +117,6 @@ class Execution:
 
         return own_rows
 
-    def _uses_amx(self, dtype: Any) -> bool:
-        return self.on_amx and dtype == jnp.bfloat16
-
     def _shortcuts(self, options: Mapping[str, Any]) -> Iterator[Callable]:
         """Yields the interceptors that skip work which the head does not read.
 
@@ -132,8 +127,8 @@ class Execution:
 
     def _kernels(self, dtype: Any) -> Iterator[Callable]:
         if self.per_device:
-            yield functools.partial(cpu.intercept, dtype=dtype, on_amx=self._uses_amx(dtype))
-        elif dtype != jnp.float32:  # the activations take it too
+            yield functools.partial(cpu.intercept, arithmetic=Arithmetic.of(dtype, self.uses_c))
+        elif dtype == jnp.bfloat16:  # the activations take it too
             yield layers.in_dtype(dtype, but=self.layout.head)
         if self.gpus:
             yield functools.partial(gpu.intercept, mesh=self.gpus)
@@ -149,7 +144,7 @@ def choose(
     """
     examples_apart = not whole_batch and card.treats_examples_apart
     if dtype == "auto":
-        dtype = "bfloat16" if _gains_from_bfloat16(mesh, examples_apart) else "float32"
+        dtype = _fastest_precision(mesh, examples_apart)
     execution = Execution(card.layout, jnp.dtype(dtype), remat=remat, examples_apart=examples_apart)
     if parallel.platform(mesh) != "cpu":
         return dataclasses.replace(
@@ -165,15 +160,14 @@ def choose(
     if mesh.size >= runtime.cores():  # every core has a device, so threads only get in the way
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    on_amx = dtype == "bfloat16" and _gains_from_amx(card)
     return dataclasses.replace(
         execution,
-        on_amx=on_amx,
+        uses_c=_suits_c(mesh),
         stored_maps=_stored_maps(card),
         per_device=True,
         micro_batch=_micro_batch(card),
         example_size=card.example()[0].size,
-        tuning=options,
+        compiler_options=options,
     )
 
 
@@ -188,30 +182,19 @@ def jit_for_one_call(function: Callable, size: int, **options: Any) -> Callable:
     return jax.jit(function, compiler_options=tuning, **options)
 
 
-def _gains_from_bfloat16(mesh: Mesh, examples_apart: bool) -> bool:
+def _fastest_precision(mesh: Mesh, examples_apart: bool) -> str:
     if parallel.platform(mesh) != "cpu":
-        return hardware.has_bfloat16(mesh.devices.flat[0])
-    has_instructions = bool({"avx512_bf16", "amx_bf16"} & runtime.cpu_features())
-    is_alone = jax.process_count() == 1  # hosts with different CPUs must not choose differently
-    return has_instructions and is_alone and examples_apart
+        return "bfloat16" if hardware.has_bfloat16(mesh.devices.flat[0]) else "float32"
+    if jax.process_count() > 1 or not examples_apart:  # hosts with different CPUs must agree
+        return "float32"
+    if {"avx512_bf16", "amx_bf16"} & runtime.cpu_features():
+        return "bfloat16"
+    return "int16" if _suits_c(mesh) and native.kernels() else "float32"
 
 
-def _gains_from_amx(card: Card) -> bool:
-    """Whether oneDNN's convolutions on Intel's AMX matrix units would speed this network up.
-
-    oneDNN's option slows dense layers down, so 3x3 convolutions must be most of the work.
-    """
-    if "amx_bf16" not in runtime.cpu_features():
-        return False
-    work = {True: 0, False: 0}
-    for layer in card.survey.layers:
-        params = functools.reduce(
-            lambda x, name: x.get(name, {}), layer.path, card.shapes["params"]
-        )
-        if layer.is_product and (kernel := params.get("kernel")) is not None:
-            is_3x3 = kernel.ndim == 4 and kernel.shape[:2] == (3, 3) and kernel.shape[2] >= 8
-            work[is_3x3] += kernel.size * math.prod(layer.shape[:-1])
-    return work[True] > 3 * work[False] and onednn.is_available()
+def _suits_c(mesh: Mesh) -> bool:
+    """A C kernel has one thread, so it suits a machine with about as many devices as cores."""
+    return 2 * mesh.size >= runtime.cores() and jax.process_count() == 1
 
 
 def _micro_batch(card: Card) -> int:

@@ -30,16 +30,17 @@ Tiles = Float[Array, "_positions _tiles _channels"]
 _POINTS = np.array([0, 4, -4, 9, -9]) / 6
 
 
-def _matrices(size: int) -> list[np.ndarray]:
-    """Returns Winograd's transform matrices A, G and B^T, for kernels of this size."""
+def matrices(size: int, pixels: int = 4) -> list[np.ndarray]:
+    """Returns the transforms A, G and B^T, for kernels of `size` and output tiles of `pixels`."""
+    side = pixels + size - 1
 
     def powers(count: int) -> np.ndarray:
         """Returns the matrix that evaluates `count` coefficients at the points and infinity."""
-        finite = np.vander(_POINTS[: size + 2], count, increasing=True)
+        finite = np.vander(_POINTS[: side - 1], count, increasing=True)
         return np.vstack([finite, np.eye(count)[-1]])
 
-    matrices = powers(4), powers(size), np.linalg.inv(powers(size + 3)).T
-    return [matrix.astype(np.float32) for matrix in matrices]
+    transforms = powers(pixels), powers(size), np.linalg.inv(powers(side)).T
+    return [matrix.astype(np.float32) for matrix in transforms]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
@@ -53,7 +54,7 @@ def convolve(x: FeatureMap, kernel: Float[Array, "k k i o"], pads: Pair, dtype: 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _forward(x: FeatureMap, kernel: Array, pads: Pair, dtype: Any) -> tuple[FeatureMap, tuple]:
-    a, g, bt = _matrices(len(kernel))
+    a, g, bt = matrices(len(kernel))
     x, filters = x.astype(dtype), _filters(g, kernel, dtype)
 
     def one(x: FeatureMap) -> FeatureMap:
@@ -71,7 +72,7 @@ def _backward(pads: Pair, dtype: Any, saved: tuple, dy: FeatureMap) -> tuple[Arr
     The input's is dy convolved with the mirrored kernel. The same tiles of dy give the kernel's.
     """
     x, kernel = saved
-    a, g, bt = _matrices(len(kernel))
+    a, g, bt = matrices(len(kernel))
     filters = _filters(g[:, ::-1], kernel, dtype)
 
     def one(total: Array, parts: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -108,6 +108,9 @@ class ConvUnit(nn.Module):
         if self.pool and min(x.shape[1:3]) > 1:
             x = MaxPool(2, 2)(x)
         x = feature_norm(x, self.norm, self.epsilon, train, name="norm")
+        return self.activate(x)
+
+    def activate(self, x: FeatureMap) -> FeatureMap:
         return ACTIVATIONS[self.activation](x)
 
 

@@ -123,9 +123,12 @@ class FeedForward(nn.Module):
         x = Dense(2 * hidden if config.activation == "swiglu" else hidden, name="up")(x)
         if self.mixing:
             x = self.mixing(name="mixing")(x)
-        x = ACTIVATIONS[config.activation](x)
+        x = self.activate(x)
         x = nn.Dropout(config.dropout, name="dropout")(x, deterministic=not train)
         return Dense(config.width, name="down")(x)
+
+    def activate(self, x: Array) -> Array:
+        return ACTIVATIONS[self.config.activation](x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,7 +96,7 @@ class Runner:
         return jax.jit(
             lambda variables, *arrays: chosen(variables, arrays),
             out_shardings=parallel.replicated(self.mesh),
-            compiler_options=self.execution.compiler_options(self.execution.evaluation_dtype),
+            compiler_options=self.execution.compiler_options,
         )
 
 

@@ -77,7 +77,7 @@ class Trainer:
             in_shardings=(self.shardings, parallel.by_example(mesh)),
             out_shardings=(self.shardings, parallel.replicated(mesh)),
             donate_argnums=0,
-            compiler_options=execution.compiler_options(execution.dtype),
+            compiler_options=execution.compiler_options,
         )
 
     def create_state(self, variables: Tree) -> TrainState:

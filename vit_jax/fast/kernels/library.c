@@ -1,0 +1,21 @@
+// The compiled kernels, as one library. ../native.py builds it, and calls it through XLA's FFI.
+//
+// All arrays are float32, and images have their channels last. A kernel runs on one thread, because
+// each core has an XLA device of its own.
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "calls.h"
+#include "vectors.h"
+#include "products.h"
+
+#include "activations.h"
+#include "attention.h"
+#include "dense.h"
+#include "convolution.h"
+#include "norms.h"
+#include "winograd.h"
