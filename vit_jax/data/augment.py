@@ -89,6 +89,7 @@ def to_resolution(key: PRNGKeyArray, batch: Batch) -> Batch:
 
     def resize(x: Array) -> Array:
         method = "linear" if jnp.issubdtype(x.dtype, jnp.floating) else "nearest"
+        x = jax.lax.optimization_barrier(x)  # fused with its transposes, a crop is far slower
         return jax.image.resize(x, (len(x), *size, x.shape[-1]), method, antialias=False)
 
     return _moved(batch, resize)

@@ -55,7 +55,8 @@ class Trainer:
         layout, mesh, execution = runner.card.layout, runner.mesh, runner.execution
         self.config, self.runner, self.recipe = config, runner, recipe
         self.has_own_optimizer = optimizer is not None
-        self.optimizer = make_optimizer(config, layout, total_steps, optimizer)
+        sharers = mesh if execution.per_device else None  # an accelerator's Muon takes little time
+        self.optimizer = make_optimizer(config, layout, total_steps, optimizer, sharers)
         self._split = functools.partial(split, layout=layout, config=config.finetune)
         self.shapes: TrainState = jax.eval_shape(self.create_state, runner.card.shapes)
         self.shardings = parallel.shardings(mesh, self.shapes, config.sharding)

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import traverse_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from vit_jax.config.schema import Config, FinetuneConfig
 from vit_jax.models.family import Layout
 from vit_jax.models.tracing import Path, Tree, is_inside
+from vit_jax.system import parallel
 from vit_jax.system.errors import UserError
 from vit_jax.training.lora import with_adapters
 
@@ -45,12 +47,14 @@ def make_optimizer(
     layout: Layout,
     total_steps: int,
     own: optax.GradientTransformation | None = None,
+    mesh: Mesh | None = None,
 ) -> optax.GradientTransformation:
     """Returns the optimizer: clipping, the update rule, layer-wise decay and the schedule.
 
     A user's `own` optimizer takes the place of all but the layers' factors and LoRA's adapters.
+    The devices of `mesh` share Muon's work, which each of them would otherwise repeat.
     """
-    optimizer, finetune = _chain(config, layout, total_steps, own), config.finetune
+    optimizer, finetune = _chain(config, layout, total_steps, own, mesh), config.finetune
     if not finetune.lora:
         return optimizer
     is_adapted = functools.partial(_is_adapted, layout=layout)
@@ -65,7 +69,11 @@ def make_optimizer(
 
 
 def _chain(
-    config: Config, layout: Layout, total_steps: int, own: optax.GradientTransformation | None
+    config: Config,
+    layout: Layout,
+    total_steps: int,
+    own: optax.GradientTransformation | None,
+    mesh: Mesh | None,
 ) -> optax.GradientTransformation:
     def scaled(path: tuple, update: jax.Array) -> jax.Array:
         return update * rate_factor(path, layout, config.finetune)
@@ -76,7 +84,7 @@ def _chain(
     clip = config.grad_norm_clip
     return optax.named_chain(
         ("clip", _clipping(clip) if clip else optax.identity()),
-        ("rule", _rule(config, layout)),
+        ("rule", _rule(config, layout, mesh)),
         ("layers", by_depth),
         ("schedule", optax.scale_by_schedule(schedule(config, total_steps))),
     )
@@ -121,7 +129,7 @@ def _with_plain_keys(inner: optax.GradientTransformation) -> optax.GradientTrans
     return optax.GradientTransformation(lambda params: unwrapped(inner.init(params)), update)
 
 
-def _rule(config: Config, layout: Layout) -> optax.GradientTransformation:
+def _rule(config: Config, layout: Layout, mesh: Mesh | None) -> optax.GradientTransformation:
     options, rate, decay = config.optimizer, config.base_lr, config.weight_decay
     mask = _kernels if options.decay_mask == "kernels" else None
     penalty = optax.add_decayed_weights(decay, mask)  # SGD and Adam decay through the gradient
@@ -133,7 +141,7 @@ def _rule(config: Config, layout: Layout) -> optax.GradientTransformation:
         case "adamw":
             return optax.adamw(rate, options.momentum, options.beta2, weight_decay=decay, mask=mask)
     muon = optax.chain(
-        _orthogonalizing(options.muon_steps, options.momentum),
+        _orthogonalizing(options.muon_steps, options.momentum, mesh),
         optax.stateless_with_tree_map(lambda u, _: u * max(1, u.shape[-1] ** 2 / u.size) ** 0.5),
         optax.add_decayed_weights(decay),
         optax.scale(-options.muon_lr),
@@ -159,7 +167,9 @@ def _muon_labels(layout: Layout, params: Tree) -> Tree:
     return traverse_util.path_aware_map(label, params)
 
 
-def _orthogonalizing(steps: int, momentum: float) -> optax.GradientTransformation:
+def _orthogonalizing(
+    steps: int, momentum: float, mesh: Mesh | None
+) -> optax.GradientTransformation:
     """Returns `optax.contrib.scale_by_muon`, applied to all kernels of one shape at once.
 
     Its iteration takes many small products, which cost far less in stacks. A convolution's kernel
@@ -192,10 +202,32 @@ def _orthogonalizing(steps: int, momentum: float) -> optax.GradientTransformatio
                 structure, [found[n].reshape(x.shape) for n, x in enumerate(kernels)]
             )
 
-        stacks, new = muon.update(stacked(updates), state._replace(mu=stacked(state.mu)))
-        return unstacked(stacks), new._replace(mu=unstacked(new.mu))  # type: ignore[union-attr]
+        grads, mu = (_shared_out(stacked(tree), mesh) for tree in (updates, state.mu))
+        stacks, new = muon.update(grads, state._replace(mu=mu))
+        stacks, mu = _gathered((stacks, new.mu), mesh)  # type: ignore[union-attr]
+        return unstacked(stacks), new._replace(mu=unstacked(mu))  # type: ignore[union-attr]
 
     return optax.GradientTransformation(muon.init, update)
+
+
+def _shared_out(stacks: list[jax.Array], mesh: Mesh | None) -> list[jax.Array]:
+    """Splits each stack of matrices across the devices: by matrix, or else along the longer side."""
+    if mesh is None:
+        return stacks
+
+    def shared(x: jax.Array) -> jax.Array:
+        is_even = len(x) % mesh.size == 0 or len(x) > 2 * mesh.size
+        axis = 0 if is_even else 1 if x.shape[1] > x.shape[2] else 2
+        spec = PartitionSpec(*[None] * axis, parallel.AXIS)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    return [shared(x) for x in stacks]
+
+
+def _gathered(tree: Tree, mesh: Mesh | None) -> Tree:
+    return (
+        tree if mesh is None else jax.lax.with_sharding_constraint(tree, parallel.replicated(mesh))
+    )
 
 
 def rate_factor(path: Path, layout: Layout, config: FinetuneConfig) -> float:

@@ -48,17 +48,18 @@ KERNEL(layer_norm_gradients) {
 
 // a and b [rows, width] -> the sums of a and of a * b down each column [2, width]
 KERNEL(column_sums) {
-  long rows = in[0].shape[0], width = in[0].shape[1], step = most(8, 1024 / width);
-  float *totals = memset(out[0].data, 0, 2 * width * sizeof(float));
-  for (long top = 0; top < rows; top += step) {
-    EACH_VECTOR(width) {
-      Vector sum = all(0), products = all(0);
-      for (long i = top; i < least(top + step, rows); i++) {
-        Vector a = load(in[0].data + i * width + c, n);
-        sum += a, products += a * load(in[1].data + i * width + c, n);
-      }
-      store(totals + c, load(totals + c, n) + sum, n);
-      store(totals + width + c, load(totals + width + c, n) + products, n);
+  Matrix a = rows_of(in[0], 2), b = rows_of(in[1], 2), totals = zeroed(rows_of(out[0], 2));
+  Matrix partial = scratch_matrix(2, a.columns);  // of a few rows, which keeps the rounding small
+  float *sums = row(partial, 0), *products = row(partial, 1);
+  for (long top = 0; top < a.rows; top += 256) {
+    zeroed(partial);
+    for (long i = top; i < least(top + 256, a.rows); i++) EACH_VECTOR(a.columns) {
+      Vector x = load(row(a, i) + c, n), y = load(row(b, i) + c, n);
+      store(sums + c, load(sums + c, LANES) + x, LANES);
+      store(products + c, load(products + c, LANES) + x * y, LANES);
+    }
+    for (long i = 0; i < 2; i++) EACH_VECTOR(a.columns) {
+      store(row(totals, i) + c, load(row(totals, i) + c, n) + load(row(partial, i) + c, n), n);
     }
   }
 }

@@ -43,7 +43,7 @@ static Operand left_rows(Matrix m, bool rounds) {
       Vector first = all(0), second = all(0);
       EACH_VECTOR(half) {
         Vector a = load(row(m, i) + c, n), b = load(row(m, i) + half + c, rest - c);
-        first += a * a, second += b * b;
+        first = fused(a, a, first), second = fused(b, b, second);
       }
       squares[i - top] = sum_of(first + second);
     }
@@ -78,7 +78,7 @@ INLINE void fill_panel_with(Matrix m, long columns, float *panel, float *scales)
   Vector first[2] = {0}, second[2] = {0}, factors[2];
   for (long i = 0; i < half; i++) BOTH_VECTORS {
     Vector a = TERM(i, j), b = i < rest ? TERM(half + i, j) : all(0);
-    first[j] += a * a, second[j] += b * b;
+    first[j] = fused(a, a, first[j]), second[j] = fused(b, b, second[j]);
   }
   BOTH_VECTORS {
     Vector scale = scale_of(first[j] + second[j]);

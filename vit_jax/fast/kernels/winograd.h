@@ -84,7 +84,7 @@ static Plan plan_of(const Array *in) {
   plan.down = parts(in[0].shape[1], plan.pixels), plan.across = parts(in[0].shape[2], plan.pixels);
   plan.bands = in[0].shape[0] * plan.down;
   // Wide layers take more tiles at a time, because each product reads all of their filters.
-  long tiles = most(48, least(in[1].shape[2], in[1].shape[3]));
+  long tiles = most(64, least(in[1].shape[2], in[1].shape[3]));
   plan.at_once = even_part(plan.bands, parts(tiles, plan.across));
   return plan;
 }
