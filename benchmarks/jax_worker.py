@@ -20,6 +20,7 @@ import numpy as np
 
 from benchmarks import workers
 from vit_jax.config.loading import freeze
+from vit_jax.fast.arithmetic import Arithmetic
 from vit_jax.fast.execution import Execution
 from vit_jax.models.tracing import count_flops
 from vit_jax.storage.run import Run
@@ -88,6 +89,13 @@ class Contender:
         """FLOP/s of a large product on each device, in the type that training uses."""
         mesh = self.runner.mesh
         shape, dtype = (mesh.size, side, side), self.runner.execution.dtype
+        if dtype == jnp.int16:  # which only the C kernels have
+            x = jax.random.normal(jax.random.key(0), (mesh.size * side, side))
+            dense, rows = Arithmetic.of(dtype, uses_c=True).matmul, parallel.by_example(mesh)
+            specs = {"in_specs": rows.spec, "out_specs": rows.spec, "check_vma": False}
+            square = jax.jit(jax.shard_map(lambda x: dense(x, x), mesh=mesh, **specs))
+            x = jax.device_put(x, rows)
+            return workers.best_rate(lambda: square(x).block_until_ready(), 2 * side * x.size)
         matrices = jax.random.normal(jax.random.key(0), shape, dtype)
         matrices = jax.device_put(matrices, parallel.by_example(mesh))
         square = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type=jnp.float32))

@@ -1,7 +1,7 @@
 """A class for each pixel, from photos and their masks. Give them with --config.dataset=FOLDER.
 
 (default)  a light decoder on a frozen DINOv2, in minutes on a laptop
-:lora      that decoder on twice as many patches, then low-rank adapters in the last six blocks
+:lora      low-rank adapters in the last six blocks, then that decoder, on a larger window
 """
 
 from ml_collections import ConfigDict
@@ -15,10 +15,11 @@ def frozen(config: ConfigDict) -> None:
 
 
 def lora(config: ConfigDict) -> None:
-    config.segment.update(window_scale=1.4, start_steps=2000)
-    config.finetune.update(lora=True, lora_layers=6)
-    config.augment.resized_crop = 0.7
-    config.update(batch=4, total_steps=750, base_lr=5e-4, progress_every=5, checkpoint_every=50)
+    frozen(config)
+    config.segment.update(window_scale=1.6, start_steps=1000)
+    config.finetune.update(lora_first=True, lora_layers=6, lora_rank=16, lora_alpha=32.0)
+    config.augment.resized_crop = 0.7  # for the adapters, since the decoder reads cached tokens
+    config.total_steps = 2000
 
 
 PRESETS = {"default": frozen, "lora": lora}

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import hypothesis
+import jax
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,6 +17,8 @@ from tests.helpers import assert_identical
 from vit_jax.config.loading import freeze
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.windows import Windows
+from vit_jax.predict.dense import selected
+from vit_jax.predict.runner import Runner
 from vit_jax.tasks import segmentation
 from vit_jax.training.builder import Builder
 
@@ -87,11 +90,30 @@ def test_onnx_agrees_with_predict_on_photos_of_any_size(run, tmp_path):
 
 
 def test_lora_starts_from_the_decoder_and_never_ends_below_it(data, tmp_path):
-    config = config_for("segment:lora", data, total_steps=2, report=False)
-    config.segment.start_steps, config.finetune.lora_layers = 4, 1
+    config = config_for("segment", data, total_steps=2, batch=4, report=False)
+    config.segment.start_steps = 4
+    config.finetune.update(layers=None, lora=True, lora_layers=1)
     result = vit_jax.train(config, tmp_path)
     assert result["val_mean_iou"] >= result["decoder_val_mean_iou"] > 0
     assert (tmp_path / "decoder" / "checkpoints" / "4").exists()
+
+
+def test_the_lora_preset_trains_its_decoder_on_the_adapted_backbone(data, tmp_path, monkeypatch):
+    config = config_for("segment:lora", data, total_steps=2, report=False)
+    config.segment.start_steps, config.finetune.lora_layers = 4, 1
+    backbones, run = [], Runner.run
+
+    def spied(runner, function, variables, *arrays, **options):
+        if function is selected:
+            backbones.append(jax.device_get(variables["params"]["backbone"]))
+        return run(runner, function, variables, *arrays, **options)
+
+    monkeypatch.setattr(Runner, "run", spied)
+    result = vit_jax.train(config, tmp_path)
+    assert result["val_mean_iou"] >= result["lora_val_mean_iou"] > 0
+    final, adapted = (vit_jax.load(x).variables["params"] for x in (tmp_path, tmp_path / "lora"))
+    assert_identical(final["backbone"], adapted["backbone"])
+    assert_identical(backbones[0], adapted["backbone"])
 
 
 def test_a_classifiers_commands_say_what_they_need(data, run, tmp_path, cli):

@@ -1,6 +1,7 @@
 """Every fast path computes the same function as the plain layers."""
 
 import dataclasses
+import functools
 
 import flax.linen as nn
 import jax
@@ -19,6 +20,7 @@ from tests.helpers import (
 )
 from tests.models import numpy_reference as reference
 from vit_jax.fast import cpu, layers
+from vit_jax.fast.arithmetic import Arithmetic
 from vit_jax.models.custom import CustomConfig
 from vit_jax.models.layers import MaxPool
 from vit_jax.models.resnet import ResNetConfig
@@ -38,16 +40,20 @@ MODELS = {
 
 
 def _both_ways(layer, variables, x):
-    """The output and the gradients, with the CPU's kernels and then without."""
+    """The output and the gradients: by XLA's fast paths and by any C kernels, and twice plainly."""
 
     def run(variables, x):
         out, pull = jax.vjp(layer.apply, variables, x)
         return out, *pull(np.cos(np.arange(out.size, dtype=np.float32)).reshape(out.shape))
 
-    with nn.intercept_methods(cpu.intercept):
-        quick = jax.jit(lambda *args: run(*args)).lower(variables, x)
-    assert "convolution" not in quick.as_text()
-    return quick.compile()(variables, x), jax.jit(run)(variables, x)
+    def quickly(uses_c):
+        arithmetic = Arithmetic.of(np.float32, uses_c)
+        with nn.intercept_methods(functools.partial(cpu.intercept, arithmetic=arithmetic)):
+            quick = jax.jit(lambda *args: run(*args)).lower(variables, x)
+        assert "stablehlo.convolution" not in quick.as_text()
+        return quick.compile()(variables, x)
+
+    return [quickly(False), quickly(True)], [jax.jit(run)(variables, x)] * 2
 
 
 def _drop(layer, x, seeds):
@@ -76,7 +82,7 @@ def test_convolutions_and_their_gradients(shape, size, stride, padding):
     kernel = random.standard_normal((size, size, shape[-1], 5), np.float32)
     layer = nn.Conv(5, (size, size), stride, padding, use_bias=False)
     quick, plain = _both_ways(layer, {"params": {"kernel": kernel}}, x)
-    assert_close(quick[0], reference.conv(x, kernel, stride, padding), 1e-5)
+    assert_close(quick[0][0], reference.conv(x, kernel, stride, padding), 1e-5)
     assert_close(quick, plain, 2e-5)
 
 
@@ -94,7 +100,9 @@ def test_2x2_convolutions_that_keep_the_size(shape, pads):
     kernel = random.standard_normal((2, 2, 8, 5), np.float32)
     layer = nn.Conv(5, (2, 2), padding=pads, use_bias=False)
     quick, plain = _both_ways(layer, {"params": {"kernel": kernel}}, x)
-    assert_close(quick[0], reference.conv(np.pad(x, ((0, 0), *pads, (0, 0))), kernel, 1, 0), 1e-5)
+    assert_close(
+        quick[0][0], reference.conv(np.pad(x, ((0, 0), *pads, (0, 0))), kernel, 1, 0), 1e-5
+    )
     assert_close(quick, plain, 2e-5)
 
 
@@ -160,8 +168,11 @@ def test_a_dropout_layer_that_is_called_twice_draws_twice():
     assert kept.mean() == pytest.approx(0.25, abs=0.02)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_losses_statistics_gradients_and_predictions(name):
+@pytest.mark.parametrize(
+    ("name", "uses_c"),
+    [*((name, True) for name in MODELS), ("local vit", False), ("resnet", False)],
+)
+def test_losses_statistics_gradients_and_predictions(name, uses_c):
     """Four devices, micro-batches, accumulation and remat, against one plain call per part."""
     card, random = card_for(MODELS[name], (12, 12, 3)), np.random.default_rng(1)
     network, state, images = random_network(card.model, (12, 12, 3), batch=16)
@@ -176,7 +187,7 @@ def test_losses_statistics_gradients_and_predictions(name):
 
     runner = runner_for(card, remat=True)
     lean = {"remat": False, "stored_maps": 10**9} if name == "lean resnet" else {}
-    runner.execution = dataclasses.replace(runner.execution, micro_batch=1, **lean)
+    runner.execution = dataclasses.replace(runner.execution, micro_batch=1, uses_c=uses_c, **lean)
     assert runner.execution.per_device and card.layout.blocks
     gradients = jax.jit(make_gradients(objective_for(runner), runner.execution, runner.mesh, 2))
     grads, metrics, new_state = gradients(params, {}, state, batch, key)
@@ -193,7 +204,10 @@ def test_losses_statistics_gradients_and_predictions(name):
 
 def test_the_last_block_computes_only_the_class_token():
     card = card_for(ViTConfig(16, 2, 2, mlp_dim=24))
-    quick = count_flops(runner_for(card).apply, card.shapes, *card.example())
+    execution = dataclasses.replace(runner_for(card).execution, uses_c=False)  # to see the products
+    quick = count_flops(
+        functools.partial(execution.apply, card.network), card.shapes, *card.example()
+    )
     rows, tokens, width = 4, 5, 16  # the rows that are skipped
     skipped = rows * (2 * width**2 + 2 * width * 24 + 2 * tokens * width)
     assert card.flops(*card.example()) - quick == 2 * skipped

@@ -1,5 +1,6 @@
-"""bfloat16 products on the CPU: when they are chosen, what they change, and what they leave."""
+"""Rounded products on the CPU: when they are chosen, what they change, and what they leave."""
 
+import dataclasses
 import json
 import shutil
 
@@ -12,7 +13,6 @@ import vit_jax
 from tests import own_models
 from tests.helpers import (
     ROOT,
-    assert_close,
     assert_identical,
     card_for,
     objective_for,
@@ -23,12 +23,12 @@ from tests.helpers import (
     tiny_config,
     tiny_job,
 )
-from vit_jax.fast import onednn
+from vit_jax.fast import native
 from vit_jax.models.custom import CustomConfig
 from vit_jax.models.resnet import ResNetConfig
 from vit_jax.models.tracing import equations
 from vit_jax.models.vit import ViTConfig
-from vit_jax.system import runtime
+from vit_jax.system import parallel, runtime
 from vit_jax.training.gradients import make_gradients
 
 MODELS = {
@@ -65,24 +65,35 @@ def test_the_choice_follows_the_cpu_and_keeps_the_fast_path(cpu_with, feature, d
     assert (execution.precision, execution.per_device) == (expected, True)
 
 
-@pytest.mark.parametrize("name", [pytest.param("vit", marks=pytest.mark.core), "resnet", "own"])
-def test_gradients_stay_near_float32_and_predictions_stay_float32(name):
+@pytest.mark.parametrize(
+    ("name", "dtype", "uses_c", "most"),
+    [
+        pytest.param("vit", "bfloat16", False, 0.04, marks=pytest.mark.core),
+        ("resnet", "bfloat16", False, 0.04),
+        ("own", "bfloat16", True, 0.04),
+        ("vit", "int16", True, 0.002),
+        ("resnet", "int16", True, 0.002),
+    ],
+)
+def test_gradients_stay_near_float32_and_predictions_stay_float32(name, dtype, uses_c, most):
+    if uses_c and not native.kernels():
+        pytest.skip("the kernels need AVX2 and a C compiler")
     card = card_for(MODELS[name], (8, 8, 3))
     _, variables, images = random_network(card.model, batch=16)
     state = {name: tree for name, tree in variables.items() if name != "params"}
     batch = prepared(images, np.eye(16, 5, dtype=np.float32), np.ones(16))
     arguments, grads = (variables["params"], {}, state, batch, jax.random.key(0)), {}
-    for dtype in ("float32", "bfloat16"):
-        runner = runner_for(card, dtype=dtype)
+    for precision in ("float32", dtype):
+        runner = runner_for(card, parallel.make_mesh(1), dtype=precision)
+        runner.execution = dataclasses.replace(runner.execution, uses_c=uses_c)
         step = jax.jit(make_gradients(objective_for(runner), runner.execution, runner.mesh, 1))
-        assert _products(step.trace(*arguments)) | {("float32",) * 3} == {
-            (dtype, dtype, dtype if runner.execution.on_amx else "float32"),
-            ("float32",) * 3,
-        }
-        assert _products(jax.jit(runner.apply).trace(variables, images)) == {("float32",) * 3}
-        grads[dtype] = np.concatenate([x.ravel() for x in jax.tree.leaves(step(*arguments)[0])])
-    error = np.linalg.norm(grads["bfloat16"] - grads["float32"]) / np.linalg.norm(grads["float32"])
-    assert 1e-4 < error < 0.04
+        assert _products(step.trace(*arguments)) <= {(dtype, dtype, "float32"), ("float32",) * 3}
+        predicting = jax.jit(runner.apply).trace(variables, images)
+        assert _products(predicting) <= {("float32",) * 3}
+        assert "options = array<i64: 1" not in predicting.lower().as_text()  # which allows int16
+        grads[precision] = np.concatenate([x.ravel() for x in jax.tree.leaves(step(*arguments)[0])])
+    error = np.linalg.norm(grads[dtype] - grads["float32"]) / np.linalg.norm(grads["float32"])
+    assert most / 400 < error < most
 
 
 def test_a_run_resumes_bit_for_bit_in_the_precision_that_it_began_with(cpu_with, tmp_path):
@@ -104,34 +115,21 @@ def test_a_run_that_recorded_no_precision_resumes_in_float32(cpu_with, tmp_path)
     assert (config.dtype, vit_jax.train(config, workdir)["precision"]) == ("auto", "float32")
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("shape", [(34, 16, 5, 8), (3, 1, 4, 24)])
-def test_the_convolution_for_amx_and_its_gradients(shape):
-    random = np.random.default_rng(0)
-    x, kernel, dy = (
-        random.standard_normal(size, np.float32)
-        for size in (shape, (3, 3, shape[3], 12), (*shape[:3], 12))
-    )
-
-    def plain(x, kernel):
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layout)
-
-    def outcome(function, x, kernel, dy):
-        y, back = jax.vjp(function, x, kernel)
-        return y, *back(dy)
-
-    options = onednn.OPTIONS if onednn.is_available() else None
-    ours = jax.jit(outcome, static_argnums=0, compiler_options=options)(
-        onednn.conv3x3, x, kernel, dy
-    )
-    assert_close(ours, outcome(plain, x, kernel, dy), 0.01)
+def test_int16_is_chosen_where_the_kernels_can_be_built(cpu_with, monkeypatch):
+    if not native.kernels():
+        pytest.skip("the kernels need AVX2 and a C compiler")
+    cpu_with(*runtime.cpu_features() - {"avx512_bf16", "amx_bf16"})
+    assert runner_for(card_for(MODELS["vit"]), dtype="auto").execution.precision == "int16"
+    monkeypatch.setenv("CC", "false")
+    assert runner_for(card_for(MODELS["vit"]), dtype="auto").execution.precision == "float32"
 
 
-def test_with_amx_no_convolution_is_left_to_xlas_slow_one():
-    fields = {"dtype": "bfloat16", "image_size": 16, "model__widths": (16, 16, 16)}
-    job = tiny_job("resnet", **fields)
-    if not job.evaluator.runner.execution.on_amx:
-        pytest.skip("this CPU has no AMX")
-    text = job.method.trainer.trace(job.method.feed.largest_batch()).lower().compile().as_text()
-    assert "__onednn$convolution" in text and " convolution(" not in text
+def test_a_run_in_int16_resumes_without_a_compiler(tmp_path, monkeypatch):
+    config = tiny_config(dtype="int16", model__width=32)
+    assert vit_jax.train(config, tmp_path / "whole")["precision"] == "int16"
+    resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    shutil.rmtree(resumed / "checkpoints" / "12")
+    monkeypatch.setenv("CC", "false")
+    vit_jax.train(config, resumed)
+    losses = [rows(folder)[-1]["val_loss"] for folder in (resumed, tmp_path / "whole")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -183,7 +183,8 @@ class FinetuneConfig:
     """The number of blocks that get adapters, counted from the last; `None` adapts all that
     `layers` allows."""
     lora_first: bool = False
-    """Whether a full fine-tune with a new head first trains LoRA, and starts from its weights."""
+    """Whether a full fine-tune with a new head, or a segmenter's decoder, first trains LoRA and
+    starts from its weights."""
     earlier_blocks: bool = True
     """Whether a linear probe may also read [earlier blocks](decisions.md#choosing-the-head), where
     cross-validation finds that they help."""
@@ -208,8 +209,8 @@ class SegmentConfig:
     """The factor on the sides of the window that is chosen for the photos. A larger window has more
     patches for each photo, which helps with thin and small objects."""
     start_steps: Whole = 0
-    """The steps for which the decoder trains on the frozen backbone, before a run that adapts the
-    backbone begins."""
+    """The steps of a first stage. If the run trains the backbone, that stage trains the decoder
+    alone. If the backbone is frozen and `finetune.lora_first` is set, it trains LoRA."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -428,7 +429,8 @@ class Config:
             raise FieldError("task", f"{self.task} needs other settings. Start from {preset}.")
         if self.teacher:
             raise FieldError("teacher", f"is for classifiers, and not for the task {self.task}.")
-        if self.finetune.layers == 0 and self.augment != AugmentConfig():
+        adapts_first = self.finetune.lora_first and self.segment.start_steps
+        if self.finetune.layers == 0 and not adapts_first and self.augment != AugmentConfig():
             raise FieldError(
                 "augment", f"cannot change a frozen backbone's tokens. Use {preset}:lora."
             )

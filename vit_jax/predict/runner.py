@@ -7,7 +7,7 @@ import logging
 import statistics
 import timeit
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,14 @@ class Runner:
     ) -> tuple[Any, Tree]:
         """Runs the network in training mode, and returns its output and the new model state."""
         return self.execution.train(self.network, variables, *inputs, seeds=seeds, **options)
+
+    def in_training_precision(self) -> Self:
+        """Returns a runner that evaluates in training's precision."""
+        if self.execution.evaluation_dtype == self.execution.dtype:
+            return self
+        quick = type(self)(self.card, self.mesh)
+        quick.execution = dataclasses.replace(self.execution, evaluation_dtype=self.execution.dtype)
+        return quick
 
     def place(self, variables: Tree) -> Tree:
         """Copies NumPy weights to every device."""
@@ -150,11 +158,7 @@ class FrozenBackbone(ImageRunner):
 
     def for_training(self) -> "FrozenBackbone":
         """Returns a runner that computes features in training's precision, which is faster."""
-        if self.execution.evaluation_dtype == self.execution.dtype:
-            return self
-        quick = FrozenBackbone(self.card, self.mesh)
-        quick.execution = dataclasses.replace(self.execution, evaluation_dtype=self.execution.dtype)
-        return quick
+        return self.in_training_precision()
 
     @contextlib.contextmanager
     def caching(self, variables: Tree) -> Iterator[Callable[[np.ndarray], np.ndarray]]:

@@ -198,9 +198,12 @@ class Builder:
         if self.distillation:
             recipe, feed = self.distillation.wrap(recipe), self.distillation.feed(config, self.mesh)
         else:
-            feed = self.modality.feed(
-                config, dataclasses.replace(self.setup, card=self.card), self.mesh
-            )
+            setup = dataclasses.replace(self.setup, card=self.card)
+            if (
+                self.run_below
+            ):  # a feed of cached tokens needs the backbone that the run starts from
+                setup = dataclasses.replace(setup, initialize=self.run_below.placed)
+            feed = self.modality.feed(config, setup, self.mesh)
         if self.record.get("charges_optimizer", True):
             feed = with_optimizer(feed, config, self.card)
         eval_every = config.eval_every
@@ -233,7 +236,10 @@ class Builder:
     @functools.cached_property
     def run_below(self) -> ladder.RunRung | None:
         """The run on the same data that this one starts from, such as LoRA before every layer."""
-        name = "lora" if self.probe else "decoder"
+        is_frozen_segmenter = (
+            self.config.task == "segmentation" and self.config.finetune.layers == 0
+        )
+        name = "lora" if self.probe or is_frozen_segmenter else "decoder"
         if not self.run or not ladder.RUNS_BELOW[name].config(self.config):
             return None
         # An extended run begins at the last checkpoint of another, whose start it shares.

@@ -1,8 +1,8 @@
 """The ladder of fine-tuning: a linear probe, then LoRA, then training every layer.
 
 Each rung starts from the weights of the rung below, and goes back to them if it ends worse in
-validation. So climbing costs time, and never gives a worse model there. A segmenter's lowest rung
-is its decoder on the frozen backbone.
+validation. So climbing costs time, and never gives a worse model there. A segmenter has two rungs,
+in either order: its decoder on a frozen backbone, and the backbone itself.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from vit_jax.config.loading import with_fields
 from vit_jax.config.schema import AugmentConfig, Config
 from vit_jax.models.tracing import Tree
 from vit_jax.storage.run import Run
+from vit_jax.system import parallel
 from vit_jax.training.callbacks import Progress
 from vit_jax.training.lifecycle import Fitted, Job, Session
 
@@ -44,8 +45,25 @@ def lora_config(config: Config) -> Config:
 
 def _lora_below(config: Config) -> Config | None:
     finetune = config.finetune
-    is_wanted = finetune.lora_first and not finetune.lora and finetune.layers != 0
-    return lora_config(config) if is_wanted else None
+    if not finetune.lora_first or finetune.lora:
+        return None
+    if config.task == "segmentation":
+        return _lora_below_decoder(config) if finetune.layers == 0 else None
+    return lora_config(config) if finetune.layers != 0 else None
+
+
+def _lora_below_decoder(config: Config) -> Config | None:
+    """Returns the config that adapts a segmenter's backbone, on crops of the windows.
+
+    A crop's tokens differ from those of a whole window, so the decoder then trains again on these.
+    """
+    if not config.segment.start_steps:
+        return None
+    adapted = {"finetune.layers": None, "segment.start_steps": 0}
+    recipe = {"batch": 4, "accum_steps": 1, "base_lr": 1e-3}
+    length = {"total_steps": config.segment.start_steps, "patience": None}
+    cadence = {"eval_every": 0, "progress_every": 5, "checkpoint_every": 50}
+    return with_fields(lora_config(config), adapted | recipe | length | cadence)
 
 
 def _decoder_below(config: Config) -> Config | None:
@@ -72,7 +90,7 @@ class Below(NamedTuple):
 
 # By the name of their folder, and of their score in `Progress`.
 RUNS_BELOW = {
-    "lora": Below(_lora_below, "LoRA", "Now every layer trains."),
+    "lora": Below(_lora_below, "LoRA", "Now the run goes on from its weights."),
     "decoder": Below(_decoder_below, "The decoder", "Now the backbone trains too."),
 }
 
@@ -87,6 +105,9 @@ class RunRung:
 
     def variables(self) -> Tree:
         return jax.device_get(self._fitted.weights)
+
+    def placed(self, shardings: Tree) -> Tree:
+        return parallel.place(self.variables(), shardings)
 
     def progress(self) -> Progress:
         ended, flops = self._fitted.progress, self._fitted.results["train_flops"]

@@ -211,7 +211,7 @@ def _orthogonalizing(
 
 
 def _shared_out(stacks: list[jax.Array], mesh: Mesh | None) -> list[jax.Array]:
-    """Splits each stack of matrices across the devices: by matrix, or else along the longer side."""
+    """Splits each stack across the devices: by matrix, or else along the longer side."""
     if mesh is None:
         return stacks
 

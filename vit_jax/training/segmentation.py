@@ -22,7 +22,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 from PIL import Image
 
-from vit_jax.config.schema import Config, SegmentConfig
+from vit_jax.config.schema import AugmentConfig, Config, SegmentConfig
 from vit_jax.data import augment, windows
 from vit_jax.data.loader import Batch, Order, prefetched
 from vit_jax.data.preprocessing import RandomCrop
@@ -109,7 +109,8 @@ def recipe(
         losses = segmentation.loss(logits.astype(jnp.float32), batch["masks"], weights)
         return jnp.sum(losses * batch["weights"]), state, {}
 
-    return Recipe(augment.transforms(config.augment, runner.card.preprocessing), objective)
+    changes = AugmentConfig() if config.finetune.layers == 0 else config.augment  # see `TokenFeed`
+    return Recipe(augment.transforms(changes, runner.card.preprocessing), objective)
 
 
 def evaluator(config: Config, runner: ImageRunner, user: UserCode) -> SegmentationEvaluator:
@@ -234,6 +235,7 @@ class TokenFeed(WindowFeed):
         }
         cache = _temporary_array(self.examples, np.dtype([(k, *x) for k, x in shapes.items()]))
         backbone = runner(self.config, self.card, self._mesh, self.config.dtype, NO_USER_CODE)
+        backbone = backbone.in_training_precision()
         variables = self._setup.initialize(parallel.replicated(self._mesh))
         opened, count = functools.lru_cache(1)(self._opened), windows_at_once(backbone)
         with terminal.progress_bar("Features", self.examples, f" {self.unit}") as bar:
