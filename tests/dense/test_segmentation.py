@@ -7,6 +7,7 @@ import hypothesis
 import jax
 import numpy as np
 import onnxruntime
+import orbax.checkpoint as ocp
 import pytest
 from hypothesis import strategies as st
 from PIL import Image
@@ -20,6 +21,7 @@ from vit_jax.data.windows import Windows
 from vit_jax.predict.dense import selected
 from vit_jax.predict.runner import Runner
 from vit_jax.tasks import segmentation
+from vit_jax.training import ladder
 from vit_jax.training.builder import Builder
 
 STEPS = {"batch": 4, "total_steps": 60, "base_lr": 4e-3, "checkpoint_every": 30}
@@ -111,9 +113,15 @@ def test_the_lora_preset_trains_its_decoder_on_the_adapted_backbone(data, tmp_pa
     monkeypatch.setattr(Runner, "run", spied)
     result = vit_jax.train(config, tmp_path)
     assert result["val_mean_iou"] >= result["lora_val_mean_iou"] > 0
-    final, adapted = (vit_jax.load(x).variables["params"] for x in (tmp_path, tmp_path / "lora"))
-    assert_identical(final["backbone"], adapted["backbone"])
-    assert_identical(backbones[0], adapted["backbone"])
+    final, adapted = (
+        ocp.StandardCheckpointer().restore(tmp_path / folder / "params")["backbone"]
+        for folder in ("checkpoints/2", "lora/checkpoints/4")
+    )
+    assert_identical(final, adapted)
+    assert_identical(backbones[0], adapted)
+    pretrained = vit_jax.load(config.pretrained).variables["params"]["backbone"]
+    queries = [x["encoder"]["block1"]["attention"]["query"]["kernel"] for x in (final, pretrained)]
+    assert not np.array_equal(*queries)
 
 
 def test_a_classifiers_commands_say_what_they_need(data, run, tmp_path, cli):
@@ -154,7 +162,8 @@ def test_each_pixel_is_answered_once_from_its_own_place(height, width, zoom):
 
 def test_the_backbone_trains_on_crops_whose_masks_fit_their_photos(data, monkeypatch):
     monkeypatch.setattr("vit_jax.training.segmentation._CROP_PIXELS", 24)
-    batches = Builder(freeze(config_for("segment:lora", data))).gradient_descent.feed.batches(0)
+    config = ladder.RUNS_BELOW["lora"].config(freeze(config_for("segment:lora", data)))
+    batches = Builder(config).gradient_descent.feed.batches(0)
     batch = next(batches)
     images, masks = np.asarray(batch["images"], int), np.asarray(batch["masks"])
     assert images.shape == (4, 24, 24, 3) and set(np.unique(masks)) <= {0, 1, 2, 255}

@@ -142,6 +142,15 @@ def test_a_convolution_computes_either_gradient_alone(kernels, wanted):
     assert_close(gradient(lambda *x: compiled.winograd_convolve(kernels, *x, pads[0])), expected)
 
 
+@pytest.mark.core
+def test_layers_of_one_shape_may_need_different_gradients():
+    def gradient(dense):
+        x, trained, frozen = _arrays(*[(4, 4)] * 3)
+        return jax.jit(jax.grad(lambda w: dense(dense(x, w, None), frozen, None).sum()))(trained)
+
+    assert_close(gradient(functools.partial(compiled.dense, native.kernels())), gradient(_dense))
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "has_bias"),
     [(36, 36, 32, True), (1, 5, 3, True), (130, 131, 40, False)],

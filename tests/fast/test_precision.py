@@ -84,7 +84,7 @@ def test_gradients_stay_near_float32_and_predictions_stay_float32(name, dtype, u
     batch = prepared(images, np.eye(16, 5, dtype=np.float32), np.ones(16))
     arguments, grads = (variables["params"], {}, state, batch, jax.random.key(0)), {}
     for precision in ("float32", dtype):
-        runner = runner_for(card, parallel.make_mesh(1), dtype=precision)
+        runner = runner_for(card, parallel.one_device(), dtype=precision)
         runner.execution = dataclasses.replace(runner.execution, uses_c=uses_c)
         step = jax.jit(make_gradients(objective_for(runner), runner.execution, runner.mesh, 1))
         assert _products(step.trace(*arguments)) <= {(dtype, dtype, "float32"), ("float32",) * 3}

@@ -47,12 +47,14 @@ def _layer(plain: Callable, forward: Callable, backward: Callable) -> Callable[.
     def with_residuals(*primals: Any) -> tuple:
         inputs = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
         y, *saved = results(*inputs)
-        # The numbers are a dictionary's keys, because residuals hold nothing static otherwise.
-        wanted = {n: None for n, x in enumerate(primals) if x is not None and x.perturbed}
-        return y, (inputs, saved, wanted)
+        # An empty array's shape says which gradients are needed. The residuals' structure cannot,
+        # because JAX keeps only one for all calls that share a trace.
+        needs = jnp.zeros((0, *(int(x is not None and x.perturbed) for x in primals)))
+        return y, (inputs, saved, needs)
 
     def gradients(residuals: tuple, dy: Array) -> tuple:
-        inputs, saved, wanted = residuals
+        inputs, saved, needs = residuals
+        wanted = {n for n, is_needed in enumerate(needs.shape[1:]) if is_needed}
         shapes = [x.shape if n in wanted else _SKIPPED for n, x in enumerate(inputs)]
 
         def chosen(grads: Sequence[Array]) -> tuple:

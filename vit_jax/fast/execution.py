@@ -49,7 +49,7 @@ class Execution:
     example_size: int = 1  # the size of the usual input, which `micro_batch` is meant for
     fixed_statistics: bool = False  # whether BatchNorm keeps its stored statistics in training
     gpus: Mesh | None = None  # the devices, if the GPU kernels are used
-    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # XLA's options
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)  # XLA's options
 
     @property
     def precision(self) -> str:

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from vit_jax.system import runtime
 
@@ -41,7 +41,7 @@ class Kernels:
     def call(
         self,
         kernel: str,
-        arrays: Sequence[Array | None],
+        arrays: Sequence[ArrayLike | None],
         shapes: Sequence[tuple[int, ...]],
         options: Sequence[int] = (),
     ) -> Sequence[Array]:
