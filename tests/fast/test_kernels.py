@@ -146,7 +146,13 @@ def test_a_convolution_computes_either_gradient_alone(kernels, wanted):
 def test_layers_of_one_shape_may_need_different_gradients():
     def gradient(dense):
         x, trained, frozen = _arrays(*[(4, 4)] * 3)
-        return jax.jit(jax.grad(lambda w: dense(dense(x, w, None), frozen, None).sum()))(trained)
+
+        def loss(kernel):
+            hidden = dense(x, kernel, None)
+            dense(hidden, kernel, None)  # which needs none
+            return dense(hidden, frozen, None).sum()
+
+        return jax.jit(jax.grad(loss))(trained), jax.grad(loss)(trained)
 
     assert_close(gradient(functools.partial(compiled.dense, native.kernels())), gradient(_dense))
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.helpers import assert_close
 from vit_jax.config.schema import Config, OptimizerConfig
 from vit_jax.models.family import Layout
+from vit_jax.system import parallel
 from vit_jax.training.optimizer import make_optimizer, schedule
 
 pytestmark = pytest.mark.core
@@ -106,3 +107,18 @@ def test_any_length_of_run_reaches_the_peak_and_wastes_no_step(total, warmup, de
     assert rates[:total].max() == 1
     assert rates[:total].min() > 0
     assert rates[total] == pytest.approx(0, abs=1e-6)
+
+
+def test_devices_that_share_muon_take_the_same_step():
+    shapes = [(6, 6)] * 4 + [(3, 3, 5, 7), (2, 9), (2, 9)]  # split by matrix, by row and by column
+    random = np.random.default_rng(0)
+    params = {
+        str(n): {"kernel": random.standard_normal(s, np.float32)} for n, s in enumerate(shapes)
+    }
+    config = Config(optimizer=OptimizerConfig(name="muon"))
+
+    def step(mesh):
+        optimizer = make_optimizer(config, Layout(), 4, mesh=mesh)
+        return jax.jit(lambda x: optimizer.update(x, optimizer.init(x), x))(params)
+
+    assert_close(step(parallel.make_mesh()), step(None), 1e-5)

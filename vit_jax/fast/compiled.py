@@ -54,6 +54,8 @@ def _layer(plain: Callable, forward: Callable, backward: Callable) -> Callable[.
 
     def gradients(residuals: tuple, dy: Array) -> tuple:
         inputs, saved, needs = residuals
+        if isinstance(dy, jax.custom_derivatives.SymbolicZero):  # the loss ignores this layer
+            return (None,) * len(inputs)
         wanted = {n for n, is_needed in enumerate(needs.shape[1:]) if is_needed}
         shapes = [x.shape if n in wanted else _SKIPPED for n, x in enumerate(inputs)]
 

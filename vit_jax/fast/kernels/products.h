@@ -9,12 +9,14 @@
 enum { STRIP = 6, PANEL = 2 * LANES };  // the rows and columns of the sums that registers hold
 static const float LENGTH = 32000;
 
+// A matrix that is ready to be multiplied. Its "sums" are the rows of a left operand, or the
+// columns of a right one. A right operand is always in panels.
 typedef struct {
   float *data;
-  long words;         // in each sum
+  long words;          // in each sum
   long across, along;  // the steps from one sum to the next, and from one word to the next
-  bool in_panels;     // whether PANEL sums lie side by side. `across` then goes to the next panel.
-  float *scales;      // what each sum's integers are worth, or NULL for float32
+  bool in_panels;      // whether PANEL sums lie side by side. `across` then goes to the next panel.
+  float *scales;       // what each sum's integers are worth, or NULL for float32
 } Operand;
 
 // Whether rounding a product's operands saves more time than it takes.
@@ -22,7 +24,7 @@ INLINE bool gains_from_int16(long rows, long terms, long columns) {
   return least(terms, least(rows, columns)) >= 32;
 }
 
-// Returns two vectors of scaled terms as words. Adding 1.5 * 2^23 leaves an integer in the low bits.
+// Returns two vectors of terms as words. Adding 1.5 * 2^23 leaves an integer in the low bits.
 INLINE Vector as_words(Vector first, Vector second, Vector factor) {
   Integers low = (Integers)fused(first, factor, all(0x1.8p23f));
   Integers high = (Integers)fused(second, factor, all(0x1.8p23f));
@@ -67,12 +69,15 @@ static Operand scratch_panels(long terms, long sums, bool rounds) {
   return (Operand){data, words, words * PANEL, PANEL, true, scales};
 }
 
+// `fill_panel`, which is inlined once for a full panel, so that its loads need no checks.
 INLINE void fill_panel_with(Matrix m, long columns, float *panel, float *scales) {
   long half = parts(m.rows, 2), rest = m.rows - half;
 #define TERM(i, j) load(row(m, i) + j * LANES, columns - j * LANES)
 #define BOTH_VECTORS UNROLLED for (int j = 0; j < 2; j++)
   if (!scales) {
-    for (long i = 0; i < m.rows; i++) BOTH_VECTORS store(panel + i * PANEL + j * LANES, TERM(i, j), LANES);
+    for (long i = 0; i < m.rows; i++) BOTH_VECTORS {
+      store(panel + i * PANEL + j * LANES, TERM(i, j), LANES);
+    }
     return;
   }
   Vector first[2] = {0}, second[2] = {0}, factors[2];
@@ -104,6 +109,7 @@ static Operand right_columns(Matrix m, bool rounds) {
   return packed;
 }
 
+// Returns a left operand that sums down each column. A short float32 matrix is read in place.
 static Operand left_columns(Matrix m, bool rounds) {
   return rounds || m.rows > 64 ? right_columns(m, rounds) : (Operand){m.data, m.rows, 1, m.stride};
 }
@@ -127,6 +133,7 @@ static void transpose_to_panel(Matrix m, float *panel) {
   }
 }
 
+// Returns a right operand that sums along each row of `m`.
 static Operand right_rows(Matrix m, bool rounds) {
   Operand packed = scratch_panels(m.columns, m.rows, rounds);
   for (long j = 0; j < m.rows; j += PANEL) {
@@ -192,7 +199,8 @@ INLINE void multiply_panel(const Strip *a, const Operand *b, long column, int ro
   }
 }
 
-INLINE void multiply_strip(Strip a, const Operand *b, long column, long end, int rows, bool rounds) {
+INLINE void multiply_strip(Strip a, const Operand *b, long column, long end, int rows,
+                           bool rounds) {
   for (; end - column > LANES; column += PANEL) multiply_panel(&a, b, column, rows, 2, rounds);
   if (column < end) multiply_panel(&a, b, column, rows, 1, rounds);
 }

@@ -78,7 +78,7 @@ INLINE void store(float *p, Vector x, long count) {
   else if (count > 0) store_some(p, x, count);
 }
 
-// Loops over a row of floats. `c` is the place of a vector, and `n` counts the floats from there on.
+// Loops over a row of floats. `c` is a vector's place, and `n` counts the floats from there on.
 #define EACH_VECTOR(width) for (long c = 0, n = (width); n > 0; c += LANES, n -= LANES)
 
 INLINE Vector where(Integers condition, Vector x, Vector otherwise) {

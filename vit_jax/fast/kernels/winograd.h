@@ -16,7 +16,9 @@ INLINE Matrix layer(Stack s, long n) {
 }
 
 // Returns the layers from `first` on, and only every `gap`-th one.
-INLINE Stack layers(Stack s, long first, long gap) { return (Stack){layer(s, first), gap * s.step}; }
+INLINE Stack layers(Stack s, long first, long gap) {
+  return (Stack){layer(s, first), gap * s.step};
+}
 
 // Returns the rows of a matrix as the layers of a stack.
 INLINE Stack stack_of(Matrix m) { return (Stack){some_rows(m, 0, 1), m.stride}; }
@@ -55,7 +57,7 @@ INLINE void combine_terms(Matrix weights, int terms, Stack from, Stack to) {
   }
 }
 
-// Transforms along one axis: layer i of `to` becomes the sum of weights[i][k] times layer k of `from`.
+// Transforms along one axis: layer i of `to` is the sum of weights[i][k] times layer k of `from`.
 static void combine(Matrix weights, Stack from, Stack to) {
   UNROLLED for (int terms = 1; terms <= MOST_TERMS; terms++) {
     if (terms == weights.columns) combine_terms(weights, terms, from, to);
@@ -71,9 +73,9 @@ static Matrix transposed(Matrix m) {
 }
 
 typedef struct {
-  Matrix a, g, bt;     // the transforms
-  long side, pixels;   // of a transformed tile, and of the part of the output that it gives
-  long down, across;   // the tiles of an image
+  Matrix a, g, bt;      // the transforms
+  long side, pixels;    // of a transformed tile, and of the part of the output that it gives
+  long down, across;    // the tiles of an image
   long bands, at_once;  // of all images, and at a time
 } Plan;
 
@@ -101,7 +103,8 @@ static Stack tiles_of(Plan plan, Matrix m, Array x, long pad, long first) {
   long channels = x.shape[3], bands = least(plan.at_once, plan.bands - first);
   Stack tiles = scratch_stack(plan.side * plan.side, bands * plan.across, channels);
   TEMPORARY;
-  Matrix padded = zeroed(scratch_matrix(m.rows, (plan.across * plan.pixels + plan.side) * channels));
+  long width = plan.across * plan.pixels + plan.side;
+  Matrix padded = zeroed(scratch_matrix(m.rows, width * channels));
   for (long band = 0; band < bands; band++) {
     Matrix rows = band_of(plan, x, first + band);
     long above = least(pad, x.shape[1] - rows.rows);
@@ -206,7 +209,7 @@ KERNEL(winograd) {
   }
 }
 
-// The same and dy -> the gradients of x and of the kernel. Either may be empty, and is then skipped.
+// The same and dy -> the gradients of x and of the kernel. An empty one is skipped.
 // The input's is dy convolved with the mirrored kernel. The same tiles of dy give the kernel's.
 KERNEL(winograd_gradients) {
   Plan plan = plan_of(in);
