@@ -34,7 +34,7 @@ from vit_jax.training.lifecycle import Fitted, Method, Session
 from vit_jax.training.step import TrainState
 from vit_jax.training.user_code import NO_USER_CODE
 
-_SIDE = 532  # of the square that a photo is squeezed to
+_SIDE = 504  # of the square that a photo is squeezed to
 _DEPTHS = (5 / 6, 1.0)  # of the blocks that describe a patch
 _MOST_PHOTOS = 2000  # that are learnt from; of more, an even sample is taken
 _PCA_PHOTOS = 48
