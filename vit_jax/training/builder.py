@@ -199,9 +199,7 @@ class Builder:
             recipe, feed = self.distillation.wrap(recipe), self.distillation.feed(config, self.mesh)
         else:
             setup = dataclasses.replace(self.setup, card=self.card)
-            if (
-                self.run_below
-            ):  # a feed of cached tokens needs the backbone that the run starts from
+            if self.run_below:  # cached tokens must come from the backbone that the run starts with
                 setup = dataclasses.replace(setup, initialize=self.run_below.placed)
             feed = self.modality.feed(config, setup, self.mesh)
         if self.record.get("charges_optimizer", True):
