@@ -89,7 +89,7 @@ class Contender:
         """FLOP/s of a large product on each device, in the type that training uses."""
         mesh = self.runner.mesh
         shape, dtype = (mesh.size, side, side), self.runner.execution.dtype
-        if dtype == jnp.int16:  # which only the C kernels have
+        if jnp.issubdtype(dtype, jnp.integer):  # which only the C kernels have
             x = jax.random.normal(jax.random.key(0), (mesh.size * side, side))
             dense, rows = Arithmetic.of(dtype, uses_c=True).matmul, parallel.by_example(mesh)
             specs = {"in_specs": rows.spec, "out_specs": rows.spec, "check_vma": False}

@@ -18,7 +18,7 @@ def plain(config: ConfigDict) -> None:
     config.augment.update(crop=2, flip="alternate", scales=(0.5, 0.75, 0.75, 1.0))
     config.optimizer.update(name="muon", muon_lr=0.04, beta2=0.99, muon_steps=4)
     config.update(batch=256, epochs=11.8, base_lr=4e-3, decay_type="linear")
-    config.update(weight_decay=0.05, label_smoothing=0.1)
+    config.update(weight_decay=0.05, label_smoothing=0.1, dtype="int8")
 
 
 def conv(config: ConfigDict) -> None:

@@ -60,7 +60,7 @@ def get_config(preset: str = "default") -> ConfigDict:
     def scratch(name: str, changes: dict[str, Any]) -> ConfigDict:
         config = vit_jax.load_config(name)
         config.update(train_split="train[:48000]", val_split="train[48000:]")
-        config.update(total_flops=budget, eval_every=75, checkpoint_every=500)
+        config.update(total_flops=budget, eval_every=75, checkpoint_every=500, dtype="auto")
         config.augment.scales = (1.0,)  # so that the curves show the models, not the schedule
         config.model.small_kernels = False  # the usual 3x3, which the claims are about
         config.update_from_flattened_dict((SIZES[name] if preset == "default" else {}) | changes)

@@ -35,6 +35,7 @@ MODELS = {
     "mixed vit": ViTConfig(width=8, depth=1, heads=2, norm_placement="mixed", layer_scale=True),
     "vit with a conv stem": ViTConfig(16, 1, 2, stem="conv", stem_widths=(8,), mlp_conv=True),
     "resnet": ResNetConfig(depth=8, widths=(8, 8, 12)),
+    "pooled resnet": ResNetConfig(depth=8, widths=(8, 8, 8), design="pooled", activation="gelu"),
     "own": CustomConfig.of(own_models.Small(5)),
 }
 
@@ -48,7 +49,7 @@ def _both_ways(layer, variables, x):
 
     def quickly(uses_c):
         arithmetic = Arithmetic.of(np.float32, uses_c)
-        with nn.intercept_methods(functools.partial(cpu.intercept, arithmetic=arithmetic)):
+        with nn.intercept_methods(cpu.interceptor(arithmetic)):
             quick = jax.jit(lambda *args: run(*args)).lower(variables, x)
         assert "stablehlo.convolution" not in quick.as_text()
         return quick.compile()(variables, x)

@@ -1,19 +1,32 @@
 """The C kernels against XLA's plain operations, for each instruction set that this CPU has."""
 
+import collections
 import functools
+import re
 import shutil
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.stats import norm
 
-from tests.helpers import assert_close, tiny_job
+from tests.helpers import (
+    assert_close,
+    card_for,
+    objective_for,
+    prepared,
+    random_network,
+    runner_for,
+    tiny_job,
+)
 from vit_jax.fast import compiled, native
 from vit_jax.fast.products import product
+from vit_jax.models.resnet import ResNetConfig
 from vit_jax.models.transformer import attention_weights
-from vit_jax.system import runtime
+from vit_jax.system import parallel, runtime
+from vit_jax.training.gradients import make_gradients
 
 pytestmark = pytest.mark.skipif(
     "avx2" not in runtime.cpu_features() or not shutil.which("cc"),
@@ -27,7 +40,7 @@ def kernels(request, monkeypatch):
         if "avx512bw" not in runtime.cpu_features():
             pytest.skip("this CPU's own build has no AVX-512")
         monkeypatch.setenv("CFLAGS", "-mno-avx512f")
-    return native.kernels(may_round="int16" in request.param)
+    return native.kernels(request.param.split()[0])
 
 
 def _arrays(*shapes):
@@ -68,7 +81,11 @@ def _layer_norm(x, scale, bias):
 
 def _check(kernels, function, plain, shapes, *options, rounded=5e-4):
     ours = _outcome(function, _arrays(*shapes))
-    assert_close(ours, _expected(plain, shapes, *options), rounded if kernels.may_round else 2e-5)
+    assert_close(
+        ours,
+        _expected(plain, shapes, *options),
+        2e-5 if kernels.precision == "float32" else rounded,
+    )
 
 
 @pytest.mark.core
@@ -91,13 +108,50 @@ def test_int16_is_finer_than_bfloat16_at_any_scale_and_cannot_overflow():
         1,
     )  # row 2 is parallel to column 0
     exact = x.astype(np.float64) @ kernel
-    ours = np.asarray(compiled.dense(native.kernels(may_round=True), x, kernel))
+    ours = np.asarray(compiled.dense(native.kernels("int16"), x, kernel))
     coarse = np.asarray(product("ni,io->no", x, kernel, jnp.bfloat16))
     assert not ours[1].any() and np.isnan(ours[4]).all()
     assert ours[2, 0] == pytest.approx(1536, rel=2e-3)
     ours, coarse, exact = (np.delete(y, [1, 2, 4], axis=0) for y in (ours, coarse, exact))
     errors = [np.linalg.norm(y - exact, axis=1) for y in (ours, coarse)]
     assert (errors[0] > 0).all() and (errors[0] < errors[1] / 2).all()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(35, 64, 64), (261, 192, 128)])
+def test_int8_errs_by_about_two_percent(rows, inputs, outputs):
+    shapes = (rows, inputs), (inputs, outputs), (outputs,)
+    ours = _outcome(functools.partial(compiled.dense, native.kernels("int8")), _arrays(*shapes))
+    *errors, of_bias = (
+        np.linalg.norm(x - exact) / np.linalg.norm(exact)
+        for x, exact in zip(*map(jax.tree.leaves, (ours, _expected(_dense, shapes))), strict=True)
+    )
+    assert all(0.01 < error < 0.025 for error in errors) and of_bias < 1e-5
+
+
+def test_int8_cannot_overflow_at_any_scale():
+    """Parallel vectors give the largest sums, and those with one or two terms the largest pairs."""
+    x = np.array(_arrays((64, 128))[0])
+    x[0], x[1], x[2], x[3], x[4, :64] = 1, -1, np.arange(128) == 7, np.arange(128) % 32 == 0, 0
+    x[5], x[6] = np.isin(np.arange(128), (0, 32)), np.arange(128) < 64
+    x *= np.logspace(-9, 9, 64, dtype=np.float32)[:, None]
+    dense, lengths = (
+        functools.partial(compiled.dense, native.kernels("int8")),
+        np.hypot.reduce(x, 1),
+    )
+    errors = (dense(x, x.T) - x.astype(float) @ x.T) / np.outer(lengths, lengths)
+    assert np.abs(errors).max() < 0.03
+    x[7], x[8, 0], x[9, 127] = 0, np.nan, np.nan
+    y = np.asarray(dense(x, np.ones((128, 64), np.float32)))
+    assert not y[7].any() and np.isnan(y[8:10]).all() and np.isfinite(y[10:]).all()
+    y = np.asarray(dense(np.ones((64, 128), np.float32), x.T))
+    assert not y[:, 7].any() and np.isnan(y[:, 8:10]).all() and np.isfinite(y[:, 10:]).all()
+
+
+def test_int8_leaves_other_widths_to_int16():
+    shapes = (40, 96), (96, 64), None
+    kernels = native.kernels("int8")
+    _check(kernels, functools.partial(compiled.dense, kernels), _dense, shapes)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +182,19 @@ def test_winograd(kernels, image, outputs, pads):
     shapes = image, (*[sum(pads) + 1] * 2, image[-1], outputs)
     ours = functools.partial(compiled.winograd_convolve, kernels, pads=pads)
     _check(kernels, ours, _convolve, shapes, 1, (pads, pads), rounded=2e-3)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [(3, 40, 38, 8), (21, 6, 6, 9)],  # an image in several parts, and several images in a part
+)
+def test_winograd_with_pooling(image):
+    def plain(x, kernel):
+        return nn.max_pool(_convolve(1, [(1, 0)] * 2, x, kernel), (2, 2), (2, 2))
+
+    kernels, shapes = native.kernels(), (image, (2, 2, image[-1], 11))
+    ours = functools.partial(compiled.winograd_convolve, kernels, pads=(1, 0), pools=True)
+    _check(kernels, ours, plain, shapes)
 
 
 @pytest.mark.parametrize("wanted", [0, 1])
@@ -172,6 +239,27 @@ def test_gelu_against_scipy(kernels):
     y, pull = jax.vjp(functools.partial(compiled.gelu, kernels), x)
     np.testing.assert_allclose(y, x * norm.cdf(x), rtol=1e-6, atol=1e-6)
     np.testing.assert_allclose(pull(np.ones_like(x))[0], norm.cdf(x) + x * norm.pdf(x), atol=1e-6)
+
+
+def test_gelu_after_a_scale_and_a_bias(kernels):
+    def plain(x, scale, bias):
+        return jax.nn.gelu(x * scale[None, None, None] + bias[None, None, None], approximate=False)
+
+    shapes = (3, 5, 7, 21), (21,), (21,)
+    _check(kernels, functools.partial(compiled.affine_gelu, kernels), plain, shapes, rounded=2e-5)
+
+
+def test_a_step_runs_the_fused_kernels_and_none_that_they_replace():
+    model = ResNetConfig(depth=8, widths=(8, 8, 8), design="pooled", activation="gelu")
+    runner = runner_for(card_for(model, (8, 8, 3)), parallel.one_device())
+    _, variables, images = random_network(model, batch=2)
+    batch = prepared(images, np.eye(2, 5, dtype=np.float32), np.ones(2))
+    step = jax.jit(make_gradients(objective_for(runner), runner.execution, runner.mesh, 1))
+    state = {"batch_stats": variables["batch_stats"]}
+    text = step.lower(variables["params"], {}, state, batch, jax.random.key(0)).compile().as_text()
+    called = collections.Counter(re.findall(r'custom_call_target="(\w+)_[0-9a-f]+"', text))
+    assert called["winograd"] == called["affine_gelu"] == called["affine_gelu_gradients"] == 6
+    assert not called.keys() & {"max_pool", "max_pool_gradient", "gelu", "gelu_gradient"}
 
 
 def test_attention_takes_huge_scores_and_passes_nan_on(kernels):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import jax
@@ -57,6 +58,9 @@ def _products(traced):
         ("avx512f", "auto", "float32"),
         ("avx512_bf16", "float32", "float32"),
         ("avx2", "bfloat16", "bfloat16"),
+        ("amx_bf16", "int8", "bfloat16"),
+        ("sse2", "int8", "float32"),
+        ("sse2", "int16", "float32"),
     ],
 )
 def test_the_choice_follows_the_cpu_and_keeps_the_fast_path(cpu_with, feature, dtype, expected):
@@ -90,7 +94,7 @@ def test_gradients_stay_near_float32_and_predictions_stay_float32(name, dtype, u
         assert _products(step.trace(*arguments)) <= {(dtype, dtype, "float32"), ("float32",) * 3}
         predicting = jax.jit(runner.apply).trace(variables, images)
         assert _products(predicting) <= {("float32",) * 3}
-        assert "options = array<i64: 1" not in predicting.lower().as_text()  # which allows int16
+        assert not re.search("options = array<i64: [12]", predicting.lower().as_text())  # integers
         grads[precision] = np.concatenate([x.ravel() for x in jax.tree.leaves(step(*arguments)[0])])
     error = np.linalg.norm(grads[dtype] - grads["float32"]) / np.linalg.norm(grads["float32"])
     assert most / 400 < error < most
@@ -115,13 +119,14 @@ def test_a_run_that_recorded_no_precision_resumes_in_float32(cpu_with, tmp_path)
     assert (config.dtype, vit_jax.train(config, workdir)["precision"]) == ("auto", "float32")
 
 
-def test_int16_is_chosen_where_the_kernels_can_be_built(cpu_with, monkeypatch):
+@pytest.mark.parametrize(("dtype", "expected"), [("auto", "int16"), ("int8", "int8")])
+def test_integers_are_chosen_where_the_kernels_can_be_built(cpu_with, monkeypatch, dtype, expected):
     if not native.kernels():
         pytest.skip("the kernels need AVX2 and a C compiler")
     cpu_with(*runtime.cpu_features() - {"avx512_bf16", "amx_bf16"})
-    assert runner_for(card_for(MODELS["vit"]), dtype="auto").execution.precision == "int16"
+    assert runner_for(card_for(MODELS["vit"]), dtype=dtype).execution.precision == expected
     monkeypatch.setenv("CC", "false")
-    assert runner_for(card_for(MODELS["vit"]), dtype="auto").execution.precision == "float32"
+    assert runner_for(card_for(MODELS["vit"]), dtype=dtype).execution.precision == "float32"
 
 
 def test_a_run_in_int16_resumes_without_a_compiler(tmp_path, monkeypatch):
@@ -130,6 +135,6 @@ def test_a_run_in_int16_resumes_without_a_compiler(tmp_path, monkeypatch):
     resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
     shutil.rmtree(resumed / "checkpoints" / "12")
     monkeypatch.setenv("CC", "false")
-    vit_jax.train(config, resumed)
+    assert vit_jax.train(config, resumed)["precision"] == "float32"
     losses = [rows(folder)[-1]["val_loss"] for folder in (resumed, tmp_path / "whole")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -347,10 +347,10 @@ class Config:
     """The random seed for the initial weights, the order of examples and the augmentation. It never
     changes the splits."""
 
-    dtype: Literal["auto", "float32", "bfloat16", "int16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "int16", "int8"] = "auto"
     """The precision of training's matrix products; `auto` is [the fastest that the hardware
     has](performance.md#precision). Only a CPU's compiled kernels have int16, and float32 takes its
-    place elsewhere."""
+    place elsewhere. `int8` is like `auto`, but lets dense layers take int8 in place of int16."""
     remat: bool = False
     """Whether each block is recomputed in the backward pass (gradient checkpointing), to save
     memory."""

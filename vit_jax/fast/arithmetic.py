@@ -18,8 +18,9 @@ class Arithmetic:
 
     @classmethod
     def of(cls, dtype: Any, uses_c: bool) -> Self:
-        """XLA rounds only to bfloat16, and the C kernels only to int16, which is finer."""
-        kernels = native.kernels(may_round=dtype != jnp.float32) if uses_c else None
+        """Only XLA rounds to bfloat16. The C kernels then take int16, which is finer."""
+        precision = "int16" if dtype == jnp.bfloat16 else jnp.dtype(dtype).name
+        kernels = native.kernels(precision) if uses_c else None
         return cls(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32, kernels)
 
     def matmul(self, x: Array, kernel: Array, bias: Array | None = None) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from vit_jax.fast import winograd
@@ -21,6 +22,8 @@ from vit_jax.models.layers import FeatureMap, Pair
 from vit_jax.models.transformer import Bias, Heads, attention_weights
 
 Rows = Float[Array, "rows _width"]
+
+COSTLY = "costly"  # the name of the values that are better stored than recomputed
 
 _SKIPPED = (0,)  # the shape of a result that is not wanted
 _FILTERS_COST = 30  # transforming a filter takes about as long as its products with so many tiles
@@ -50,7 +53,7 @@ def _layer(plain: Callable, forward: Callable, backward: Callable) -> Callable[.
         # An empty array's shape says which gradients are needed. The residuals' structure cannot,
         # because JAX keeps only one for all calls that share a trace.
         needs = jnp.zeros((0, *(int(x is not None and x.perturbed) for x in primals)))
-        return y, (inputs, saved, needs)
+        return y, (inputs, checkpoint_name(saved, COSTLY), needs)
 
     def gradients(residuals: tuple, dy: Array) -> tuple:
         inputs, saved, needs = residuals
@@ -109,24 +112,34 @@ def convolve(
     return _layer(plain, forward, backward)(x, kernel)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def winograd_convolve(kernels: Kernels, x: FeatureMap, kernel: Array, pads: Pair) -> FeatureMap:
-    """Stands in for `winograd.convolve`, with the size of tile that takes the fewest products."""
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def winograd_convolve(
+    kernels: Kernels, x: FeatureMap, kernel: Array, pads: Pair, pools: bool = False
+) -> FeatureMap:
+    """Stands in for `winograd.convolve`, with the size of tile that takes the fewest products.
+
+    Args:
+      pools: whether 2x2 max pooling follows in the same kernel. The sides must then be even.
+    """
 
     def products(pixels: int) -> int:
         tiles = len(x) * math.ceil(x.shape[1] / pixels) * math.ceil(x.shape[2] / pixels)
         return (tiles + _FILTERS_COST) * (pixels + len(kernel) - 1) ** 2
 
     matrices = winograd.matrices(len(kernel), min((2, 3, 4), key=products))
-    shape = *x.shape[:3], kernel.shape[3]
+    shape = len(x), x.shape[1] >> pools, x.shape[2] >> pools, kernel.shape[3]
+
+    def plain(x: FeatureMap, kernel: Array) -> FeatureMap:
+        y = _plain_convolution(1, (pads, pads), x, kernel)
+        return _plain_max_pool(y) if pools else y
 
     def forward(*inputs: Array) -> Sequence[Array]:
-        return kernels.call("winograd", [*inputs, *matrices], [shape], pads[:1])
+        return kernels.call("winograd", [*inputs, *matrices], [shape] * (1 + pools), pads[:1])
 
-    def backward(inputs: tuple, _: list, dy: FeatureMap, shapes: list) -> Sequence[Array]:
-        return kernels.call("winograd_gradients", [*inputs, *matrices, dy], shapes, pads[:1])
+    def backward(inputs: tuple, corners: list, dy: FeatureMap, shapes: list) -> Sequence[Array]:
+        arrays = [*inputs, *matrices, dy, *corners]
+        return kernels.call("winograd_gradients", arrays, shapes, pads[:1])
 
-    plain = functools.partial(_plain_convolution, 1, (pads, pads))
     return _layer(plain, forward, backward)(x, kernel)
 
 
@@ -147,12 +160,26 @@ def gelu(kernels: Kernels, x: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def affine_gelu(kernels: Kernels, x: FeatureMap, scale: Array, bias: Array) -> FeatureMap:
+    """Computes GELU after a scale and a bias for each channel, such as BatchNorm's."""
+
+    def plain(x: Rows, scale: Array, bias: Array) -> Rows:
+        return layers.gelu(x * scale[None] + bias[None])
+
+    def forward(*inputs: Array) -> Sequence[Array]:
+        return kernels.call("affine_gelu", inputs, [inputs[0].shape])
+
+    def backward(inputs: tuple, _: list, dy: Rows, shapes: list) -> tuple:
+        dx, sums = kernels.call("affine_gelu_gradients", [*inputs, dy], [dy.shape, (2, len(bias))])
+        return dx, sums[1], sums[0]
+
+    return _layer(plain, forward, backward)(x.reshape(-1, len(bias)), scale, bias).reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def max_pool(kernels: Kernels, x: FeatureMap) -> FeatureMap:
     """Computes 2x2 max pooling."""
     batch, rows, columns, channels = len(x), x.shape[1] // 2, x.shape[2] // 2, x.shape[3]
-
-    def plain(x: FeatureMap) -> FeatureMap:
-        return x.reshape(batch, rows, 2, columns, 2, channels).max(axis=(2, 4))
 
     def forward(x: FeatureMap) -> Sequence[Array]:
         return kernels.call("max_pool", [x], [(batch, rows, columns, channels)] * 2)
@@ -160,7 +187,11 @@ def max_pool(kernels: Kernels, x: FeatureMap) -> FeatureMap:
     def backward(_: tuple, saved: list, dy: FeatureMap, shapes: list) -> Sequence[Array]:
         return kernels.call("max_pool_gradient", [*saved, dy], shapes)
 
-    return _layer(plain, forward, backward)(x[:, : 2 * rows, : 2 * columns])
+    return _layer(_plain_max_pool, forward, backward)(x[:, : 2 * rows, : 2 * columns])
+
+
+def _plain_max_pool(x: FeatureMap) -> FeatureMap:
+    return x.reshape(len(x), x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).max(axis=(2, 4))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -214,4 +245,6 @@ def _channel_sums(a: FeatureMap, b: FeatureMap) -> Array:
     return jnp.stack([a.sum((0, 1, 2)), (a * b).sum((0, 1, 2))])
 
 
-channel_sums.defjvp(lambda _, inputs, tangents: jax.jvp(_channel_sums, inputs, tangents))
+@channel_sums.defjvp
+def _(kernels: Kernels | None, inputs: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return channel_sums(kernels, *inputs), jax.jvp(_channel_sums, inputs, tangents)[1]

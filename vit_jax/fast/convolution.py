@@ -97,10 +97,7 @@ def convolve(
     if x.ndim > 4 or x.dtype != jnp.float32 or max(options["lhs_dilation"]) > 1:
         return lax.conv_general_dilated(x, kernel, strides, padding, **options)
     dilation, groups = tuple(options["rhs_dilation"]), options["feature_group_count"]
-    if isinstance(padding, str):
-        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, dilation, strict=False)]
-        padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
-    pads = tuple((int(before), int(after)) for before, after in padding)
+    pads = _pads(x, kernel, strides, padding, dilation)
     if x.ndim == 3:  # a sequence is an image of one row
         geometry = (1, *strides), ((0, 0), *pads), (1, *dilation)
         return _by_patches(x[:, None], kernel[None], *geometry, groups, arithmetic)[:, 0]
@@ -110,16 +107,35 @@ def convolve(
     if (*kernel.shape[:2], *strides, groups) == (1,) * 5 and pads == ((0, 0), (0, 0)):
         y = arithmetic.matmul(x.reshape(-1, x.shape[-1]), kernel[0, 0])
         return y.reshape(*x.shape[:3], -1)
-    is_plain = (*dilation, groups) == (1, 1, 1) and strides[0] == strides[1]
-    keeps_size = pads[0] == pads[1] and (*kernel.shape[:2], *pads[0]) in _KEEP_THE_SIZE
     kernels = arithmetic.kernels if x.size else None
-    if is_plain and strides[0] == 1 and keeps_size and x.shape[-1] >= 8:
+    if winograd_pads(x, kernel, strides, pads, **options):
         if kernels:
             return compiled.winograd_convolve(kernels, x, kernel, pads[0])
         return winograd.convolve(x, kernel, pads[0], arithmetic.dtype)
-    if is_plain and kernels:
+    if kernels and (*dilation, groups) == (1, 1, 1) and strides[0] == strides[1]:
         return compiled.convolve(kernels, x, kernel, strides[0], pads)
     return _by_patches(x, kernel, tuple(strides), pads, dilation, groups, arithmetic)
+
+
+def winograd_pads(
+    x: Array, kernel: Array, strides: Sequence[int], padding: Any, **options: Any
+) -> Pair | None:
+    """Returns the padding of both axes if Winograd's method suits a convolution, or else None."""
+    steps = *strides, *options["lhs_dilation"], *options["rhs_dilation"]
+    if x.ndim != 4 or x.dtype != jnp.float32 or max(*steps, options["feature_group_count"]) > 1:
+        return None
+    down, across = _pads(x, kernel, strides, padding, (1, 1))
+    keeps_size = down == across and (*kernel.shape[:2], *down) in _KEEP_THE_SIZE
+    return down if keeps_size and x.shape[-1] >= 8 else None
+
+
+def _pads(
+    x: Array, kernel: Array, strides: Sequence[int], padding: Any, dilation: Sequence[int]
+) -> tuple[Pair, ...]:
+    if isinstance(padding, str):
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape, dilation, strict=False)]
+        padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
+    return tuple((int(before), int(after)) for before, after in padding)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))

@@ -16,8 +16,10 @@ from jaxtyping import Array
 
 from vit_jax.fast import compiled
 from vit_jax.fast.arithmetic import Arithmetic
-from vit_jax.fast.convolution import convolve
-from vit_jax.fast.layers import is_usual_layer_norm, max_pool, set_field
+from vit_jax.fast.compiled import COSTLY
+from vit_jax.fast.convolution import convolve, winograd_pads
+from vit_jax.fast.fusion import Fusion
+from vit_jax.fast.layers import Interceptor, is_usual_layer_norm, max_pool, set_field
 from vit_jax.fast.native import Kernels
 from vit_jax.fast.products import product
 from vit_jax.models.layers import BatchNorm, ConvUnit, FeatureMap, MaxPool
@@ -25,16 +27,16 @@ from vit_jax.models.tracing import is_innermost
 from vit_jax.models.transformer import Attention, Bias, FeedForward, Heads, Mask
 from vit_jax.system.parallel import AXIS
 
-_COSTLY = "costly"
-KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names(_COSTLY)  # a policy for `nn.remat`
+KEEP_COSTLY = jax.checkpoint_policies.save_only_these_names(COSTLY)  # a policy for `nn.remat`
 
 
-def intercept(
-    call: Callable,
-    args: tuple,
-    kwargs: dict,
-    context: Any,
-    arithmetic: Arithmetic,
+def interceptor(arithmetic: Arithmetic) -> Interceptor:
+    """Returns the interceptor for one call of a model."""
+    return functools.partial(_intercept, arithmetic=arithmetic, fusion=Fusion())
+
+
+def _intercept(
+    call: Callable, args: tuple, kwargs: dict, context: Any, arithmetic: Arithmetic, fusion: Fusion
 ) -> Any:
     """Intercepts a layer's call, and computes it with a faster CPU kernel where there is one.
 
@@ -49,12 +51,11 @@ def intercept(
     if may_replace and _is_usual_dense(layer, *args, **kwargs):
         params, rows = layer.variables["params"], x.reshape(-1, x.shape[-1])
         y = arithmetic.matmul(rows, params["kernel"], params.get("bias"))
-        return checkpoint_name(y.reshape(*x.shape[:-1], -1), _COSTLY)
+        return checkpoint_name(y.reshape(*x.shape[:-1], -1), COSTLY)
     elif isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
         set_field(layer, "dot_general", _costly(arithmetic.dot_general))
     elif isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
-        convolution = functools.partial(convolve, arithmetic=arithmetic)
-        set_field(layer, "conv_general_dilated", _costly(convolution))
+        set_field(layer, "conv_general_dilated", functools.partial(_convolve, arithmetic, fusion))
     elif not may_replace:
         pass
     elif (type(layer), method) == (nn.Embed, "attend") and layer.dtype is None:
@@ -63,22 +64,36 @@ def intercept(
     elif (type(layer), method) == (Attention, "attend"):
         return attend(*args, arithmetic=arithmetic, **kwargs)
     elif type(layer) in (nn.BatchNorm, BatchNorm) and _is_usual_training(layer, *args, **kwargs):
-        return _train_batch_norm(layer, x, kernels)
+        return _train_batch_norm(layer, x, kernels, fusion)
     elif is_usual_layer_norm(layer, *args, **kwargs) and x.dtype == jnp.float32:
         params = layer.variables["params"]
         norm = functools.partial(compiled.layer_norm, kernels) if kernels else _layer_norm
         rows = norm(x.reshape(-1, x.shape[-1]), params["scale"], params["bias"], layer.epsilon)
         return rows.reshape(x.shape)
     elif type(layer) is MaxPool and (layer.window, layer.stride, layer.padding) == (2, 2, 0):
-        has_kernel = kernels and x.ndim == 4 and min(x.shape[1:3]) > 1
-        return compiled.max_pool(kernels, x) if has_kernel else max_pool(x, jnp.float32)
+        if kernels and x.ndim == 4 and min(x.shape[1:3]) > 1:
+            return fusion.run("max_pool", functools.partial(compiled.max_pool, kernels), x)
+        return max_pool(x, jnp.float32)
     elif kernels and method == "activate" and _activation(layer) == "gelu":
-        return compiled.gelu(kernels, x)
+        return fusion.run("gelu", functools.partial(compiled.gelu, kernels), x)
     return call(*args, **kwargs)
 
 
 def _costly(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda *args, **options: checkpoint_name(function(*args, **options), _COSTLY)
+    return lambda *args, **options: checkpoint_name(function(*args, **options), COSTLY)
+
+
+def _convolve(
+    arithmetic: Arithmetic, fusion: Fusion, x: Array, kernel: Array, *geometry: Any, **options: Any
+) -> Array:
+    y = _costly(convolve)(x, kernel, *geometry, arithmetic=arithmetic, **options)
+    pads = winograd_pads(x, kernel, *geometry, **options)
+    if not pads or x.shape[1] % 2 or x.shape[2] % 2:
+        return y
+    pooled = functools.partial(
+        compiled.winograd_convolve, arithmetic.kernels, x, kernel, pads, True
+    )
+    return fusion.offer(y, max_pool=_costly(pooled))
 
 
 def _activation(layer: nn.Module) -> str | None:
@@ -109,47 +124,37 @@ def _is_usual_training(
     return x.ndim == 4 and layer.axis in (-1, 3) and mask is None and is_float32 and is_affine
 
 
-def _train_batch_norm(layer: nn.BatchNorm, x: FeatureMap, kernels: Kernels | None) -> FeatureMap:
-    params = layer.variables["params"]
-    y, mean, variance = _batch_norm(x, params["scale"], params["bias"], layer.epsilon, kernels)
-    for name, running in layer.variables["batch_stats"].items():
-        newest = mean if name == "mean" else variance
-        layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * (newest - running))
-    return y
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def _batch_norm(x: FeatureMap, scale: Array, bias: Array, epsilon: float, kernels: Any) -> tuple:
-    """Returns the normalised input, and the batch's mean and variance, which carry no gradient."""
-    return _batch_norm_forward(x, scale, bias, epsilon, kernels)[0]
-
-
-def _batch_norm_forward(
-    x: FeatureMap, scale: Array, bias: Array, epsilon: float, kernels: Any
-) -> tuple:
-    """Computes BatchNorm's forward pass, with both moments in one exchange between devices."""
+def _train_batch_norm(
+    layer: nn.BatchNorm, x: FeatureMap, kernels: Kernels | None, fusion: Fusion
+) -> FeatureMap:
+    """Computes BatchNorm, with both moments in one exchange between devices."""
     moments = lax.pmean(compiled.channel_sums(kernels, x, x) / x[..., 0].size, AXIS)
-    mean, square = checkpoint_name(moments, _COSTLY)
-    variance = jnp.maximum(square - mean * mean, 0)
-    inverse_std = lax.rsqrt(variance + epsilon)
-    y = _affine(x, scale * inverse_std, bias - mean * scale * inverse_std)
-    return (y, mean, variance), (x, scale, mean, inverse_std)
+    mean, square = checkpoint_name(moments, COSTLY)
+    variance, params = jnp.maximum(square - mean * mean, 0), layer.variables["params"]
+    for name, running in layer.variables["batch_stats"].items():
+        newest = lax.stop_gradient(mean if name == "mean" else variance)
+        layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * (newest - running))
+    scale = params["scale"] * lax.rsqrt(variance + layer.epsilon)
+    inputs = kernels, x, scale, params["bias"] - mean * scale
+    return fusion.offer(_affine(*inputs), gelu=functools.partial(compiled.affine_gelu, *inputs))
 
 
-def _batch_norm_backward(epsilon: float, kernels: Any, saved: tuple, cotangents: tuple) -> tuple:
-    (x, scale, mean, inverse_std), dy = saved, cotangents[0]
-    d_bias, correlation = compiled.channel_sums(kernels, dy, x)
-    d_scale = (correlation - mean * d_bias) * inverse_std
-    offset, slope = lax.pmean(jnp.stack([d_bias, d_scale * inverse_std]), AXIS) / x[..., 0].size
-    dx = (dy - _affine(x, slope, offset - mean * slope)) * (scale * inverse_std)[None, None, None]
-    return dx, d_scale, d_bias
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _affine(kernels: Kernels | None, x: FeatureMap, scale: Array, bias: Array) -> FeatureMap:
+    return _affine_forward(kernels, x, scale, bias)[0]
 
 
-_batch_norm.defvjp(_batch_norm_forward, _batch_norm_backward)
+def _affine_forward(kernels: Kernels | None, x: FeatureMap, scale: Array, bias: Array) -> tuple:
+    return x * scale[None, None, None] + bias[None, None, None], (x, scale)
 
 
-def _affine(x: FeatureMap, scale: Array, bias: Array) -> FeatureMap:
-    return x * scale[None, None, None] + bias[None, None, None]
+def _affine_backward(kernels: Kernels | None, saved: tuple, dy: FeatureMap) -> tuple:
+    x, scale = saved
+    d_bias, d_scale = compiled.channel_sums(kernels, dy, x)
+    return dy * scale[None, None, None], d_scale, d_bias
+
+
+_affine.defvjp(_affine_forward, _affine_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -127,7 +127,7 @@ class Execution:
 
     def _kernels(self, dtype: Any) -> Iterator[Callable]:
         if self.per_device:
-            yield functools.partial(cpu.intercept, arithmetic=Arithmetic.of(dtype, self.uses_c))
+            yield cpu.interceptor(Arithmetic.of(dtype, self.uses_c))
         elif dtype == jnp.bfloat16:  # the activations take it too
             yield layers.in_dtype(dtype, but=self.layout.head)
         if self.gpus:
@@ -143,8 +143,7 @@ def choose(
       whole_batch: whether the caller looks across examples, so that no batch may be cut into parts.
     """
     examples_apart = not whole_batch and card.treats_examples_apart
-    if dtype == "auto":
-        dtype = _fastest_precision(mesh, examples_apart)
+    dtype = _available_precision(dtype, mesh, examples_apart)
     execution = Execution(card.layout, jnp.dtype(dtype), remat=remat, examples_apart=examples_apart)
     if parallel.platform(mesh) != "cpu":
         return dataclasses.replace(
@@ -182,14 +181,21 @@ def jit_for_one_call(function: Callable, size: int, **options: Any) -> Callable:
     return jax.jit(function, compiler_options=tuning, **options)
 
 
-def _fastest_precision(mesh: Mesh, examples_apart: bool) -> str:
-    if parallel.platform(mesh) != "cpu":
-        return "bfloat16" if hardware.has_bfloat16(mesh.devices.flat[0]) else "float32"
-    if jax.process_count() > 1 or not examples_apart:  # hosts with different CPUs must agree
-        return "float32"
-    if {"avx512_bf16", "amx_bf16"} & runtime.cpu_features():
+def _available_precision(wanted: str, mesh: Mesh, examples_apart: bool) -> str:
+    """Returns what `config.dtype` comes to on these devices. Only the C kernels have integers."""
+    if wanted in ("float32", "bfloat16"):
+        return wanted
+    is_cpu = parallel.platform(mesh) == "cpu"
+    if is_cpu:  # hosts with different CPUs must agree
+        is_fast = examples_apart and jax.process_count() == 1
+        has_bfloat16 = is_fast and {"avx512_bf16", "amx_bf16"} & runtime.cpu_features()
+    else:
+        has_bfloat16 = hardware.has_bfloat16(mesh.devices.flat[0])
+    if has_bfloat16 and wanted != "int16":
         return "bfloat16"
-    return "int16" if _suits_c(mesh) and native.kernels() else "float32"
+    if is_cpu and examples_apart and _suits_c(mesh) and native.kernels():
+        return "int16" if wanted == "auto" else wanted
+    return "float32"
 
 
 def _suits_c(mesh: Mesh) -> bool:

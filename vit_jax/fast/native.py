@@ -25,6 +25,7 @@ from jaxtyping import Array, ArrayLike
 from vit_jax.system import runtime
 
 _SOURCES = Path(__file__).with_name("kernels")
+_PRECISIONS = "float32", "int16", "int8"  # as products.h numbers them
 _FLAGS = "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Kernels:
 
     name: str
     binary: ctypes.CDLL
-    may_round: bool = False  # whether the operands of large products are rounded to int16
+    precision: str = "float32"  # the coarsest that the operands of large products are rounded to
 
     def call(
         self,
@@ -49,7 +50,8 @@ class Kernels:
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         call = jax.ffi.ffi_call(self._registered(kernel), results, vmap_method="sequential")
         given = (jnp.asarray(x, jnp.float32) for x in arrays if x is not None)
-        return call(*given, options=np.array([self.may_round, *options], np.int64))
+        precision = _PRECISIONS.index(self.precision)
+        return call(*given, options=np.array([precision, *options], np.int64))
 
     @functools.cache  # noqa: B019 (a library is never unloaded)
     def _registered(self, kernel: str) -> str:
@@ -58,13 +60,13 @@ class Kernels:
         return target
 
 
-def kernels(may_round: bool = False) -> Kernels | None:
+def kernels(precision: str = "float32") -> Kernels | None:
     """Returns the kernels, or None if they cannot be built here."""
     if not {"avx2", "fma"} <= runtime.cpu_features():
         return None
     compiler, flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS"))
     found = _loaded((*(compiler or ["cc"]), *_FLAGS, *flags))
-    return found and dataclasses.replace(found, may_round=may_round)
+    return found and dataclasses.replace(found, precision=precision)
 
 
 @functools.cache

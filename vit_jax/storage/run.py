@@ -95,7 +95,7 @@ class Run:
         data = record.get("data")
         if not isinstance(data, dict) or not data.keys() >= {"train", "val", "test"}:
             raise Damaged(f"{path} is damaged: its `data` is missing. Restore it from a copy.")
-        if record["precision"] not in ("float32", "bfloat16", "int16"):
+        if record["precision"] not in ("float32", "bfloat16", "int16", "int8"):
             raise Damaged(f"{path} is damaged: its `precision` is unknown. Restore it from a copy.")
         return record
 

@@ -89,8 +89,8 @@ def has_bfloat16(accelerator: Any) -> bool:
 @functools.cache
 def peak_rate(devices: tuple[Any, ...], dtype: str) -> float:
     """Returns the devices' total peak FLOP/s, from the data sheet or by timing a large matmul."""
-    if dtype == "int16":  # which XLA lacks. An instruction takes twice as many as of float32.
-        return peak_rate(devices, "float32") * (2 if devices[0].platform == "cpu" else 1)
+    if dtype in ("int16", "int8"):  # which XLA lacks. A vector holds more of them than of float32.
+        return peak_rate(devices, "float32") * 4 / np.dtype(dtype).itemsize
     for known in ACCELERATORS:
         is_listed = known.has_bfloat16 == (dtype == "bfloat16")
         if is_listed and re.search(known.kind, devices[0].device_kind):

@@ -158,9 +158,9 @@ class Builder:
 
     @property
     def dtype(self) -> str:
-        """The precision to train in. With `auto`, a run keeps the one that it began with."""
+        """The precision to train in. Where the hardware decides, a run keeps its first choice."""
         dtype = self.config.dtype
-        return self.record.get("precision", dtype) if dtype == "auto" else dtype
+        return self.record.get("precision", dtype) if dtype in ("auto", "int8") else dtype
 
     @functools.cached_property
     def runner(self) -> Any:

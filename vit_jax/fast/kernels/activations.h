@@ -1,4 +1,4 @@
-// The exact GELU and 2x2 max pooling, with their gradients.
+// The exact GELU, alone or after a scale and a bias for each channel, with its gradients.
 
 typedef struct {
   Vector distribution, density;
@@ -7,10 +7,15 @@ typedef struct {
 // Returns the standard normal distribution at x, to 1e-7 (Abramowitz and Stegun, 26.2.17).
 INLINE Normal normal_at(Vector x) {
   Vector density = exponential(-0.5f * x * x - 0.918938533f);
-  Vector t = 1 / (1 + 0.2316419f * (Vector)((Integers)x & INT32_MAX));
+  Vector t = 1 / (1 + 0.2316419f * absolute(x));
   Vector higher = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
   Vector tail = density * t * (0.319381530f + t * (-0.356563782f + t * higher));
   return (Normal){where(x < 0, tail, 1 - tail), density};
+}
+
+INLINE Vector gelu_slope(Vector x) {
+  Normal normal = normal_at(x);
+  return normal.distribution + x * normal.density;
 }
 
 KERNEL(gelu) {
@@ -21,42 +26,30 @@ KERNEL(gelu) {
 // x, dy -> dx
 KERNEL(gelu_gradient) {
   float *x = in[0].data, *dy = in[1].data, *dx = out[0].data;
-  EACH_VECTOR(in[0].size) {
-    Normal normal = normal_at(load(x + c, n));
-    store(dx + c, load(dy + c, n) * (normal.distribution + load(x + c, n) * normal.density), n);
+  EACH_VECTOR(in[0].size) store(dx + c, load(dy + c, n) * gelu_slope(load(x + c, n)), n);
+}
+
+// x [rows, width], scale, bias -> gelu(x scale + bias)
+KERNEL(affine_gelu) {
+  Matrix x = rows_of(in[0], 2), y = rows_of(out[0], 2);
+  for (long i = 0; i < x.rows; i++) EACH_VECTOR(x.columns) {
+    Vector z = fused(load(row(x, i) + c, n), load(in[1].data + c, n), load(in[2].data + c, n));
+    store(row(y, i) + c, z * normal_at(z).distribution, n);
   }
 }
 
-// x [images, height, width, channels], with even sides -> the maxima, and the corner of each
-KERNEL(max_pool) {
-  long width = out[0].shape[2], channels = out[0].shape[3];
-  for (long pixel = 0; pixel < out[0].size / channels; pixel++) {
-    float *x = in[0].data + (4 * pixel - pixel % width * 2) * channels;
-    EACH_VECTOR(channels) {
-      Vector highest = load(x + c, n), winner = all(0);
-      UNROLLED for (int corner = 1; corner < 4; corner++) {
-        Vector value = load(x + (corner / 2 * 2 * width + corner % 2) * channels + c, n);
-        Integers wins = (value > highest) | (value != value);
-        highest = where(wins, value, highest), winner = where(wins, all(corner), winner);
-      }
-      store(out[0].data + pixel * channels + c, highest, n);
-      store(out[1].data + pixel * channels + c, winner, n);
+// x, scale, bias, dy -> the gradient of x, and those of the bias and the scale [2, width]
+KERNEL(affine_gelu_gradients) {
+  Matrix x = rows_of(in[0], 2), dy = rows_of(in[3], 2), dx = rows_of(out[0], 2);
+  Matrix totals = zeroed(rows_of(out[1], 2));
+  for (long top = 0; top < x.rows; top += 16) EACH_VECTOR(x.columns) {
+    Vector scale = load(in[1].data + c, n), bias = load(in[2].data + c, n), sums[2] = {0};
+    for (long i = top; i < least(top + 16, x.rows); i++) {
+      Vector value = load(row(x, i) + c, n);
+      Vector dz = load(row(dy, i) + c, n) * gelu_slope(fused(value, scale, bias));
+      store(row(dx, i) + c, dz * scale, n);
+      sums[0] += dz, sums[1] += dz * value;
     }
-  }
-}
-
-// the corners, dy -> dx
-KERNEL(max_pool_gradient) {
-  long width = in[0].shape[2], channels = in[0].shape[3];
-  for (long pixel = 0; pixel < in[0].size / channels; pixel++) {
-    float *dx = out[0].data + (4 * pixel - pixel % width * 2) * channels;
-    EACH_VECTOR(channels) {
-      Vector winner = load(in[0].data + pixel * channels + c, n);
-      Vector dy = load(in[1].data + pixel * channels + c, n);
-      UNROLLED for (int corner = 0; corner < 4; corner++) {
-        float *to = dx + (corner / 2 * 2 * width + corner % 2) * channels + c;
-        store(to, where(winner == all(corner), dy, all(0)), n);
-      }
-    }
+    for (int j = 0; j < 2; j++) store(row(totals, j) + c, load(row(totals, j) + c, n) + sums[j], n);
   }
 }

@@ -12,10 +12,12 @@
 #include "calls.h"
 #include "vectors.h"
 #include "products.h"
+#include "int8.h"
 
 #include "activations.h"
 #include "attention.h"
 #include "dense.h"
 #include "convolution.h"
 #include "norms.h"
+#include "pooling.h"
 #include "winograd.h"

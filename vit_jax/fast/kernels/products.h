@@ -1,10 +1,13 @@
-// Matrix products, in float32 or with operands that are rounded to int16.
+// Matrix products, in float32 or with operands that are rounded to integers.
 //
 // One instruction multiplies twice as many int16 as float32. For that, each row or column that is
 // summed over is scaled to the length LENGTH and rounded. By the Cauchy-Schwarz inequality no sum
 // then overflows int32. Up to 10,000 terms, the typical error is below that of bfloat16.
 //
 // A word is one float32, or two int16: a term of the sum's first half, and one of its second half.
+// int8.h prepares operands with four int8 in a word, which are multiplied here too.
+
+typedef enum { FLOAT32, INT16, INT8 } Precision;
 
 enum { STRIP = 6, PANEL = 2 * LANES };  // the rows and columns of the sums that registers hold
 static const float LENGTH = 32000;
@@ -17,6 +20,7 @@ typedef struct {
   long across, along;  // the steps from one sum to the next, and from one word to the next
   bool in_panels;      // whether PANEL sums lie side by side. `across` then goes to the next panel.
   float *scales;       // what each sum's integers are worth, or NULL for float32
+  float *starts;       // the words that a right operand's sums start from, or NULL if not int8
 } Operand;
 
 // Whether rounding a product's operands saves more time than it takes.
@@ -149,8 +153,9 @@ static Operand right_rows(Matrix m, bool rounds) {
   return packed;
 }
 
-// Returns `sums` plus, in each lane, the two products of a's and b's int16.
-INLINE Bits add_products(Bits sums, Bits a, Bits b) {
+// Returns `sums` plus the products of a's and b's integers, which are added in pairs.
+INLINE Bits add_products(Bits sums, Bits a, Bits b, Precision precision) {
+  if (precision == INT8) return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(a, b));
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
   return _mm512_dpwssd_epi32(sums, a, b);
 #elif !defined(__AVX512BW__) && defined(__AVXVNNI__)
@@ -170,19 +175,25 @@ typedef struct {
 
 // Computes the strip's sums with the panel that begins at `column`.
 INLINE void multiply_panel(const Strip *a, const Operand *b, long column, int rows, int vectors,
-                           bool rounds) {
+                           Precision precision) {
 #define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < vectors; j++)
   Vector floats[STRIP][2];
   Integers integers[STRIP][2];
   EACH_SUM floats[i][j] = all(0), integers[i][j] = (Integers){0};
+  if (precision == INT8) EACH_SUM {
+    integers[i][j] = (Integers)load(b->starts + column + j * LANES, LANES);
+  }
   const float *right = b->data + column * a->words, *end = right + a->words * PANEL;
   _Pragma("GCC unroll 1") for (long k = 0; right != end; k += a->along, right += PANEL) EACH_SUM {
     Vector x = all(a->sums[i][k]), w = load(right + j * LANES, LANES);
-    if (rounds) integers[i][j] = (Integers)add_products((Bits)integers[i][j], (Bits)x, (Bits)w);
-    else floats[i][j] = fused(x, w, floats[i][j]);
+    if (precision == FLOAT32) floats[i][j] = fused(x, w, floats[i][j]);
+    else integers[i][j] = (Integers)add_products((Bits)integers[i][j], (Bits)x, (Bits)w, precision);
   }
   Matrix start = a->start, y = a->y;
-  if (rounds) EACH_SUM {
+  if (precision == INT8) EACH_SUM {
+    integers[i][j] = (Integers)SIMD(madd_epi16)((Bits)integers[i][j], SIMD(set1_epi16)(1));
+  }
+  if (precision != FLOAT32) EACH_SUM {
     Vector sum = __builtin_convertvector(integers[i][j], Vector);
     floats[i][j] = sum * a->scales[i] * load(b->scales + column + j * LANES, LANES);
   }
@@ -199,10 +210,15 @@ INLINE void multiply_panel(const Strip *a, const Operand *b, long column, int ro
   }
 }
 
-INLINE void multiply_strip(Strip a, const Operand *b, long column, long end, int rows,
-                           bool rounds) {
-  for (; end - column > LANES; column += PANEL) multiply_panel(&a, b, column, rows, 2, rounds);
-  if (column < end) multiply_panel(&a, b, column, rows, 1, rounds);
+INLINE void multiply_panels(Strip a, const Operand *b, long column, long end, int rows,
+                            Precision precision) {
+  for (; end - column > LANES; column += PANEL) multiply_panel(&a, b, column, rows, 2, precision);
+  if (column < end) multiply_panel(&a, b, column, rows, 1, precision);
+}
+
+INLINE void multiply_strip(Strip a, const Operand *b, long column, long end, Precision precision) {
+  if (a.y.rows > 4) multiply_panels(a, b, column, end, STRIP, precision);
+  else multiply_panels(a, b, column, end, 4, precision);
 }
 
 static const Matrix ZEROS;
@@ -221,13 +237,9 @@ static void multiply(Operand a, Operand b, Matrix start, Matrix y) {
         strip.sums[i] = a.data + (a.in_panels ? n / PANEL * a.across + n % PANEL : n * a.across);
         scales[i] = a.scales ? a.scales[n] : 1;
       }
-      if (strip.y.rows > 4) {
-        if (a.scales) multiply_strip(strip, &b, column, end, STRIP, true);
-        else multiply_strip(strip, &b, column, end, STRIP, false);
-      } else {
-        if (a.scales) multiply_strip(strip, &b, column, end, 4, true);
-        else multiply_strip(strip, &b, column, end, 4, false);
-      }
+      if (b.starts) multiply_strip(strip, &b, column, end, INT8);
+      else if (b.scales) multiply_strip(strip, &b, column, end, INT16);
+      else multiply_strip(strip, &b, column, end, FLOAT32);
     }
   }
 }

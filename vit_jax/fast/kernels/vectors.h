@@ -1,4 +1,4 @@
-// Vectors of floats, with AVX-512 or else AVX2, and views of matrices.
+// Vectors of floats, with AVX-512 or else AVX2, and views of matrices and of images.
 
 #include <immintrin.h>
 
@@ -66,6 +66,7 @@ typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 
 INLINE Vector all(float x) { return SIMD(set1_ps)(x); }
 INLINE Vector fused(Vector a, Vector b, Vector c) { return SIMD(fmadd_ps)(a, b, c); }  // a b + c
+INLINE Vector absolute(Vector x) { return (Vector)((Integers)x & INT32_MAX); }
 
 // `load` and `store` touch at most `count` floats. The other lanes load as zero.
 INLINE Vector load(const float *p, long count) {
@@ -137,4 +138,21 @@ static Matrix scratch_matrix(long rows, long columns) {
 static Matrix zeroed(Matrix m) {
   memset(m.data, 0, m.rows * m.stride * sizeof(float));
   return m;
+}
+
+typedef struct {
+  float *data;
+  long count, height, width, channels;
+} Images;
+
+INLINE Images images_of(Array x) {
+  return (Images){x.data, x.shape[0], x.shape[1], x.shape[2], x.shape[3]};
+}
+
+// Returns up to `count` of an array's images, from `first` on.
+INLINE Images some_images(Array x, long first, long count) {
+  Images some = images_of(x);
+  some.data += first * some.height * some.width * some.channels;
+  some.count = least(count, some.count - first);
+  return some;
 }

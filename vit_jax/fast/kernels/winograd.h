@@ -1,6 +1,7 @@
 // Convolutions that keep the size, by Winograd's method, which ../winograd.py explains.
 //
 // The tiles of a few bands, or rows of tiles, go through at a time, so that they stay in the cache.
+// Max pooling may follow in the same kernel, which then stores only a few whole outputs at a time.
 
 enum { MOST_TERMS = 6 };  // the side of the largest transformed tile
 
@@ -73,10 +74,10 @@ static Matrix transposed(Matrix m) {
 }
 
 typedef struct {
-  Matrix a, g, bt;      // the transforms
-  long side, pixels;    // of a transformed tile, and of the part of the output that it gives
-  long down, across;    // the tiles of an image
-  long bands, at_once;  // of all images, and at a time
+  Matrix a, g, bt;     // the transforms
+  long side, pixels;   // of a transformed tile, and of the part of the output that it gives
+  long down, across;   // the tiles of an image
+  long images, bands;  // at a time. The bands are those of the images, or a part of one image's.
 } Plan;
 
 // `in` holds x, the kernel, and the matrices A, G and B^T.
@@ -84,30 +85,31 @@ static Plan plan_of(const Array *in) {
   Plan plan = {rows_of(in[2], 2), rows_of(in[3], 2), rows_of(in[4], 2)};
   plan.side = plan.a.rows, plan.pixels = plan.a.columns;
   plan.down = parts(in[0].shape[1], plan.pixels), plan.across = parts(in[0].shape[2], plan.pixels);
-  plan.bands = in[0].shape[0] * plan.down;
   // Wide layers take more tiles at a time, because each product reads all of their filters.
   long tiles = most(64, least(in[1].shape[2], in[1].shape[3]));
-  plan.at_once = even_part(plan.bands, parts(tiles, plan.across));
+  long bands = parts(tiles, plan.across);
+  plan.images = even_part(in[0].shape[0], parts(bands, plan.down));
+  plan.bands = bands < plan.down ? even_part(plan.down, bands) : plan.images * plan.down;
   return plan;
 }
 
 // Returns the rows of an image from the top of a band on, as a matrix.
-static Matrix band_of(Plan plan, Array x, long band) {
-  long height = x.shape[1], width = x.shape[2] * x.shape[3], top = band % plan.down * plan.pixels;
-  return matrix(x.data + (band / plan.down * height + top) * width, height - top, width);
+static Matrix band_of(Plan plan, Images x, long band) {
+  long width = x.width * x.channels, top = band % plan.down * plan.pixels;
+  return matrix(x.data + (band / plan.down * x.height + top) * width, x.height - top, width);
 }
 
 // Returns M d M^T for the tiles d of some bands, which are padded by `pad` pixels before each axis.
 // The result has a layer for each position in a tile, and a row for each tile.
-static Stack tiles_of(Plan plan, Matrix m, Array x, long pad, long first) {
-  long channels = x.shape[3], bands = least(plan.at_once, plan.bands - first);
+static Stack tiles_of(Plan plan, Matrix m, Images x, long pad, long first) {
+  long channels = x.channels, bands = least(plan.bands, x.count * plan.down - first);
   Stack tiles = scratch_stack(plan.side * plan.side, bands * plan.across, channels);
   TEMPORARY;
   long width = plan.across * plan.pixels + plan.side;
   Matrix padded = zeroed(scratch_matrix(m.rows, width * channels));
   for (long band = 0; band < bands; band++) {
     Matrix rows = band_of(plan, x, first + band);
-    long above = least(pad, x.shape[1] - rows.rows);
+    long above = least(pad, x.height - rows.rows);
     rows.data -= above * rows.stride;
     combine(some_columns(m, pad - above, above + rows.rows), stack_of(rows),
             stack_of(some_columns(padded, pad * channels, rows.columns)));
@@ -122,9 +124,9 @@ static Stack tiles_of(Plan plan, Matrix m, Array x, long pad, long first) {
 }
 
 // Writes A^T p A, for each tile p of the products, to the bands of y from `first` on.
-static void write_outputs(Plan plan, Stack products, Array y, long first) {
+static void write_outputs(Plan plan, Stack products, Images y, long first) {
   TEMPORARY;
-  long channels = y.shape[3];
+  long channels = y.channels;
   Matrix at = transposed(plan.a);
   Matrix half_done = scratch_matrix(plan.side, plan.across * plan.pixels * channels);
   for (long band = 0; band < products.first.rows / plan.across; band++) {
@@ -145,7 +147,7 @@ static void prepare_filters(Plan plan, Array kernel, bool is_gradient, bool may_
                             Operand *filters) {
   long size = kernel.shape[0], inputs = kernel.shape[2], outputs = kernel.shape[3];
   long terms = is_gradient ? outputs : inputs, sums = is_gradient ? inputs : outputs;
-  bool rounds = may_round && gains_from_int16(plan.at_once * plan.across, terms, sums);
+  bool rounds = may_round && gains_from_int16(plan.bands * plan.across, terms, sums);
   for (long p = 0; p < plan.side * plan.side; p++) filters[p] = scratch_panels(terms, sums, rounds);
   TEMPORARY;
   long length = terms * PANEL;
@@ -171,9 +173,9 @@ static void prepare_filters(Plan plan, Array kernel, bool is_gradient, bool may_
 }
 
 // Multiplies each position's tiles by its filters, and writes the outputs from band `first` on.
-static void apply_filters(Plan plan, Stack tiles, const Operand *filters, Array y, long first) {
+static void apply_filters(Plan plan, Stack tiles, const Operand *filters, Images y, long first) {
   TEMPORARY;
-  Stack products = scratch_stack(plan.side * plan.side, tiles.first.rows, y.shape[3]);
+  Stack products = scratch_stack(plan.side * plan.side, tiles.first.rows, y.channels);
   for (long p = 0; p < plan.side * plan.side; p++) {
     multiply_rows(layer(tiles, p), filters[p], ZEROS, layer(products, p));
   }
@@ -198,18 +200,25 @@ static void write_kernel_gradient(Plan plan, Stack sums, Array d_kernel) {
   }
 }
 
-// x, kernel, A, G, B^T -> y. The options allow int16, and give the padding before each axis.
+// x, kernel, A, G, B^T -> y. With a second result, y is pooled, and that result holds its corners.
+// The options allow int16, and give the padding before each axis.
 KERNEL(winograd) {
   Plan plan = plan_of(in);
   Operand filters[MOST_TERMS * MOST_TERMS];
   prepare_filters(plan, in[1], false, options[0], filters);
-  for (long first = 0; first < plan.bands; first += plan.at_once) {
+  for (long image = 0; image < in[0].shape[0]; image += plan.images) {
     TEMPORARY;
-    apply_filters(plan, tiles_of(plan, plan.bt, in[0], options[1], first), filters, out[0], first);
+    Images x = some_images(in[0], image, plan.images), result = some_images(out[0], image, x.count);
+    Images y = out[1].data ? scratch_unpooled(result) : result;
+    for (long first = 0; first < x.count * plan.down; first += plan.bands) {
+      TEMPORARY;
+      apply_filters(plan, tiles_of(plan, plan.bt, x, options[1], first), filters, y, first);
+    }
+    if (out[1].data) pool(y, result, some_images(out[1], image, x.count));
   }
 }
 
-// The same and dy -> the gradients of x and of the kernel. An empty one is skipped.
+// The same, dy and any corners -> the gradients of x and of the kernel. An empty one is skipped.
 // The input's is dy convolved with the mirrored kernel. The same tiles of dy give the kernel's.
 KERNEL(winograd_gradients) {
   Plan plan = plan_of(in);
@@ -217,15 +226,23 @@ KERNEL(winograd_gradients) {
   Operand filters[MOST_TERMS * MOST_TERMS];
   if (out[0].data) prepare_filters(plan, in[1], true, options[0], filters);
   Stack sums = scratch_stack(positions, in[1].shape[2], in[1].shape[3]);
-  for (long first = 0; first < plan.bands; first += plan.at_once) {
+  for (long image = 0; image < in[0].shape[0]; image += plan.images) {
     TEMPORARY;
-    Stack dy = tiles_of(plan, plan.bt, in[5], pad, first);
-    if (out[0].data) apply_filters(plan, dy, filters, out[0], first);
-    if (!out[1].data) continue;
-    Stack x = tiles_of(plan, plan.a, in[0], 0, first);
-    for (long p = 0; p < positions; p++) {
-      Matrix sum = layer(sums, p);
-      multiply_columns(layer(x, p), layer(dy, p), options[0], first ? sum : ZEROS, sum);
+    Images x = some_images(in[0], image, plan.images), given = some_images(in[5], image, x.count);
+    Images dy = in[6].data ? scratch_unpooled(given) : given;
+    if (in[6].data) unpool(some_images(in[6], image, x.count), given, dy);
+    for (long first = 0; first < x.count * plan.down; first += plan.bands) {
+      TEMPORARY;
+      Stack dy_tiles = tiles_of(plan, plan.bt, dy, pad, first);
+      if (out[0].data) {
+        apply_filters(plan, dy_tiles, filters, some_images(out[0], image, x.count), first);
+      }
+      if (!out[1].data) continue;
+      Stack x_tiles = tiles_of(plan, plan.a, x, 0, first);
+      for (long p = 0; p < positions; p++) {
+        Matrix sum = layer(sums, p), start = image || first ? sum : ZEROS;
+        multiply_columns(layer(x_tiles, p), layer(dy_tiles, p), options[0], start, sum);
+      }
     }
   }
   if (out[1].data) write_kernel_gradient(plan, sums, out[1]);
