@@ -43,6 +43,15 @@ def kernels(request, monkeypatch):
     return native.kernels(request.param.split()[0])
 
 
+@pytest.fixture(params=["", "-mno-avx512f", "-mno-avx512f -mno-avxvnni"])
+def int8(request, monkeypatch):
+    """The kernels for this CPU, and for those without its AVX-512 or its VNNI."""
+    if request.param and "avx512bw" not in runtime.cpu_features():
+        pytest.skip("this CPU's own build has no AVX-512")
+    monkeypatch.setenv("CFLAGS", request.param)
+    return native.kernels("int8")
+
+
 def _arrays(*shapes):
     random = np.random.default_rng(0)
     return [shape and jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
@@ -118,27 +127,24 @@ def test_int16_is_finer_than_bfloat16_at_any_scale_and_cannot_overflow():
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(35, 64, 64), (261, 192, 128)])
-def test_int8_errs_by_about_two_percent(rows, inputs, outputs):
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(35, 64, 64), (261, 320, 128)])
+def test_int8_errs_by_one_or_two_percent(int8, rows, inputs, outputs):
     shapes = (rows, inputs), (inputs, outputs), (outputs,)
-    ours = _outcome(functools.partial(compiled.dense, native.kernels("int8")), _arrays(*shapes))
+    ours = _outcome(functools.partial(compiled.dense, int8), _arrays(*shapes))
     *errors, of_bias = (
         np.linalg.norm(x - exact) / np.linalg.norm(exact)
         for x, exact in zip(*map(jax.tree.leaves, (ours, _expected(_dense, shapes))), strict=True)
     )
-    assert all(0.01 < error < 0.025 for error in errors) and of_bias < 1e-5
+    assert all(0.005 < error < 0.025 for error in errors) and of_bias < 1e-5
 
 
-def test_int8_cannot_overflow_at_any_scale():
+def test_int8_cannot_overflow_at_any_scale(int8):
     """Parallel vectors give the largest sums, and those with one or two terms the largest pairs."""
     x = np.array(_arrays((64, 128))[0])
     x[0], x[1], x[2], x[3], x[4, :64] = 1, -1, np.arange(128) == 7, np.arange(128) % 32 == 0, 0
     x[5], x[6] = np.isin(np.arange(128), (0, 32)), np.arange(128) < 64
     x *= np.logspace(-9, 9, 64, dtype=np.float32)[:, None]
-    dense, lengths = (
-        functools.partial(compiled.dense, native.kernels("int8")),
-        np.hypot.reduce(x, 1),
-    )
+    dense, lengths = functools.partial(compiled.dense, int8), np.hypot.reduce(x, 1)
     errors = (dense(x, x.T) - x.astype(float) @ x.T) / np.outer(lengths, lengths)
     assert np.abs(errors).max() < 0.03
     x[7], x[8, 0], x[9, 127] = 0, np.nan, np.nan

@@ -123,10 +123,10 @@ def test_a_run_that_recorded_no_precision_resumes_in_float32(cpu_with, tmp_path)
 def test_integers_are_chosen_where_the_kernels_can_be_built(cpu_with, monkeypatch, dtype, expected):
     if not native.kernels():
         pytest.skip("the kernels need AVX2 and a C compiler")
-    cpu_with(*runtime.cpu_features() - {"avx512_bf16", "amx_bf16"})
+    cpu_with(*runtime.cpu_features() - {"amx_bf16"} | {"avx512_bf16"})
     assert runner_for(card_for(MODELS["vit"]), dtype=dtype).execution.precision == expected
     monkeypatch.setenv("CC", "false")
-    assert runner_for(card_for(MODELS["vit"]), dtype=dtype).execution.precision == "float32"
+    assert runner_for(card_for(MODELS["vit"]), dtype=dtype).execution.precision == "bfloat16"
 
 
 def test_a_run_in_int16_resumes_without_a_compiler(tmp_path, monkeypatch):

@@ -185,17 +185,16 @@ def _available_precision(wanted: str, mesh: Mesh, examples_apart: bool) -> str:
     """Returns what `config.dtype` comes to on these devices. Only the C kernels have integers."""
     if wanted in ("float32", "bfloat16"):
         return wanted
-    is_cpu = parallel.platform(mesh) == "cpu"
-    if is_cpu:  # hosts with different CPUs must agree
-        is_fast = examples_apart and jax.process_count() == 1
-        has_bfloat16 = is_fast and {"avx512_bf16", "amx_bf16"} & runtime.cpu_features()
-    else:
-        has_bfloat16 = hardware.has_bfloat16(mesh.devices.flat[0])
-    if has_bfloat16 and wanted != "int16":
-        return "bfloat16"
-    if is_cpu and examples_apart and _suits_c(mesh) and native.kernels():
+    if parallel.platform(mesh) != "cpu":
+        is_rounded = wanted != "int16" and hardware.has_bfloat16(mesh.devices.flat[0])
+        return "bfloat16" if is_rounded else "float32"
+    if not examples_apart or jax.process_count() > 1:  # hosts with different CPUs must agree
+        return "float32"
+    features = runtime.cpu_features()
+    prefers_amx = "amx_bf16" in features and wanted != "int16"  # which only XLA can use
+    if not prefers_amx and _suits_c(mesh) and native.kernels():
         return "int16" if wanted == "auto" else wanted
-    return "float32"
+    return "bfloat16" if wanted != "int16" and {"avx512_bf16", "amx_bf16"} & features else "float32"
 
 
 def _suits_c(mesh: Mesh) -> bool:

@@ -1,16 +1,9 @@
-// A dense layer's products with operands that are rounded to int8. They err by about 2%.
+// A dense layer's products with operands that are rounded to int8. They err by 1% to 2%.
 //
-// One instruction multiplies twice as many int8 as int16, and adds them in pairs to give int16.
-// Those sums must not overflow either, so a long sum is cut into blocks, each with its own scale.
-// A word holds one term from each quarter of a block, and each of its int16 sums half of the block.
-// The instruction takes its left operand as unsigned. So 128 is added to that operand, and the sums
-// start at minus what this adds to them.
-
-enum { BLOCK = 128 };
-
-// The most that half of a block may be long. After rounding, their product still fits an int16.
-static const float LEFT_LENGTH = 127, RIGHT_LENGTH = 240;
-static const float RIGHT_PEAK = 64;  // of one term, so that no pair of products saturates
+// One instruction multiplies twice as many int8 as int16. A long sum is cut into blocks, each with
+// its own scale, and a word holds one term from each quarter of a block. The instruction takes its
+// left operand as unsigned. So 128 is added to that operand, and the sums start at minus what this
+// adds to them.
 
 #define EACH_QUARTER UNROLLED for (int q = 0; q < 4; q++)
 
@@ -27,10 +20,59 @@ INLINE Words as_bytes(const Vector terms[4], Vector factor) {
   return words;
 }
 
-// Returns the length of a block's longer half, from both sums of squares. NaN stays NaN.
-INLINE Vector longer_half(Vector first, Vector second) {
-  return SIMD(sqrt_ps)(SIMD(max_ps)(first, second) + 0 * first + 1e-30f);
+// An `Extent` gathers how large a block's terms are, in each lane, and gives the block's scale.
+#ifdef VNNI
+
+// The sums are int32 and cannot overflow, so a block's largest term becomes 127.
+enum { BLOCK = 256 };
+
+typedef struct {
+  Integers peak;  // as an integer, which puts NaN above every number
+} Extent;
+
+INLINE void include(Extent *extent, Vector term, int quarter) {
+  extent->peak = (Integers)SIMD(max_epi32)((Bits)extent->peak, (Bits)absolute(term));
 }
+
+// Sets one lane of `to` to the extent of all lanes of `from`.
+INLINE void merge_lanes(Extent from, Extent *to, int lane) {
+  to->peak[lane] = max_of_integers((Bits)from.peak);
+}
+
+INLINE Vector block_scale(Extent extent, bool is_right) {
+  return (Vector)extent.peak * (1 / 127.f) + 1e-30f;
+}
+
+INLINE Bits negated(Bits sums) { return SIMD(sub_epi32)((Bits){0}, sums); }
+
+#else
+
+// Each half of a block is summed in an int16. So the lengths of the halves are limited to 127 on
+// the left and 240 on the right, and a right term to 64, so that no pair of products saturates.
+enum { BLOCK = 128 };
+
+typedef struct {
+  Vector squares[2], peak;
+} Extent;
+
+INLINE void include(Extent *extent, Vector term, int quarter) {
+  extent->squares[quarter / 2] += term * term;
+  extent->peak = SIMD(max_ps)(extent->peak, absolute(term));
+}
+
+INLINE void merge_lanes(Extent from, Extent *to, int lane) {  // of a left operand, so no peak
+  UNROLLED for (int half = 0; half < 2; half++) to->squares[half][lane] = sum_of(from.squares[half]);
+}
+
+INLINE Vector block_scale(Extent extent, bool is_right) {
+  Vector first = extent.squares[0], second = extent.squares[1];
+  Vector length = SIMD(sqrt_ps)(SIMD(max_ps)(first, second) + 0 * first + 1e-30f);  // keeps NaN
+  return is_right ? (Vector)SIMD(max_ps)(extent.peak / 64, length / 240) : length / 127;
+}
+
+INLINE Bits negated(Bits sums) { return SIMD(sub_epi16)((Bits){0}, sums); }
+
+#endif
 
 // Returns a left operand that sums along each row of a block.
 static Operand left_rows_in_int8(Matrix m) {
@@ -38,17 +80,16 @@ static Operand left_rows_in_int8(Matrix m) {
   Matrix words = scratch_matrix(m.rows, quarter);
   float *scales = scratch(parts(m.rows, LANES) * sizeof(Vector));
   for (long top = 0; top < m.rows; top += LANES) {
-    float squares[2][LANES] = {0}, factors[LANES];
+    Extent of_rows = {0};
+    float factors[LANES];
     for (long i = top; i < least(top + LANES, m.rows); i++) {
-      Vector sums[4] = {0};
+      Extent extent = {0};
       EACH_VECTOR(quarter) EACH_QUARTER {
-        Vector term = load(row(m, i) + q * quarter + c, LANES);
-        sums[q] = fused(term, term, sums[q]);
+        include(&extent, load(row(m, i) + q * quarter + c, LANES), q);
       }
-      squares[0][i - top] = sum_of(sums[0] + sums[1]);
-      squares[1][i - top] = sum_of(sums[2] + sums[3]);
+      merge_lanes(extent, &of_rows, i - top);
     }
-    Vector scale = longer_half(load(squares[0], LANES), load(squares[1], LANES)) / LEFT_LENGTH;
+    Vector scale = block_scale(of_rows, false);
     store(scales + top, scale, LANES), store(factors, 1 / scale, LANES);
     for (long i = top; i < least(top + LANES, m.rows); i++) EACH_VECTOR(quarter) {
       Vector terms[4];
@@ -75,19 +116,17 @@ INLINE void load_quarters(Matrix m, long i, long c, Vector terms[4]) {
 static void fill_panels_in_int8(Operand to, long first, Matrix m) {
   TEMPORARY;
   struct {
-    Vector squares[2], peak, factor;
-    Bits start;
+    Extent extent;
+    Vector factor;
+    Bits added;  // by the offsets
   } *sums = memset(scratch(m.columns / LANES * sizeof *sums), 0, m.columns / LANES * sizeof *sums);
   Vector terms[4];
   for (long i = 0; i < to.words; i++) for (long j = 0; j < m.columns / LANES; j++) {
     load_quarters(m, i, j * LANES, terms);
-    EACH_QUARTER sums[j].squares[q / 2] += terms[q] * terms[q];
-    EACH_QUARTER sums[j].peak = SIMD(max_ps)(sums[j].peak, absolute(terms[q]));
+    EACH_QUARTER include(&sums[j].extent, terms[q], q);
   }
   for (long j = 0; j < m.columns / LANES; j++) {
-    Vector length = longer_half(sums[j].squares[0], sums[j].squares[1]);
-    Vector scale = length / LEFT_LENGTH;
-    if (to.starts) scale = SIMD(max_ps)(sums[j].peak / RIGHT_PEAK, length / RIGHT_LENGTH);
+    Vector scale = block_scale(sums[j].extent, to.starts);
     store(to.scales + first + j * LANES, scale, LANES), sums[j].factor = 1 / scale;
   }
   const Words offsets = (Words){0} + 0x80808080;
@@ -96,14 +135,13 @@ static void fill_panels_in_int8(Operand to, long first, Matrix m) {
     Words words = as_bytes(terms, sums[j].factor);
     if (to.starts) {
       words ^= offsets;
-      Bits added = SIMD(maddubs_epi16)((Bits)offsets, (Bits)words);
-      sums[j].start = SIMD(sub_epi16)(sums[j].start, added);
+      sums[j].added = add_products(sums[j].added, (Bits)offsets, (Bits)words, INT8);
     }
     float *panel = to.data + first * to.words + j / 2 * to.across;
     store(panel + i * PANEL + j % 2 * LANES, (Vector)words, LANES);
   }
   for (long j = 0; to.starts && j < m.columns / LANES; j++) {
-    store(to.starts + first + j * LANES, (Vector)sums[j].start, LANES);
+    store(to.starts + first + j * LANES, (Vector)negated(sums[j].added), LANES);
   }
 }
 

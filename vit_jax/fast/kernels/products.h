@@ -153,16 +153,29 @@ static Operand right_rows(Matrix m, bool rounds) {
   return packed;
 }
 
-// Returns `sums` plus the products of a's and b's integers, which are added in pairs.
-INLINE Bits add_products(Bits sums, Bits a, Bits b, Precision precision) {
-  if (precision == INT8) return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(a, b));
+// VNNI's instructions multiply the integers of two words, and add all the products to an int32.
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
-  return _mm512_dpwssd_epi32(sums, a, b);
+#define VNNI(name) _mm512_##name##_epi32
 #elif !defined(__AVX512BW__) && defined(__AVXVNNI__)
-  return _mm256_dpwssd_avx_epi32(sums, a, b);
+#define VNNI(name) _mm256_##name##_avx_epi32
+#endif
+
+// Returns `sums` plus the products of a's and b's integers.
+INLINE Bits add_products(Bits sums, Bits a, Bits b, Precision precision) {
+#ifdef VNNI
+  return precision == INT8 ? VNNI(dpbusd)(sums, a, b) : VNNI(dpwssd)(sums, a, b);
 #else
+  if (precision == INT8) return SIMD(add_epi16)(sums, SIMD(maddubs_epi16)(a, b));
   return SIMD(add_epi32)(sums, SIMD(madd_epi16)(a, b));
 #endif
+}
+
+// Returns such sums as int32. Without VNNI, a word of int8's sums holds two int16.
+INLINE Integers widened(Bits sums, Precision precision) {
+#ifndef VNNI
+  if (precision == INT8) return (Integers)SIMD(madd_epi16)(sums, SIMD(set1_epi16)(1));
+#endif
+  return (Integers)sums;
 }
 
 // The part of a product that one strip of the left operand gives.
@@ -190,11 +203,8 @@ INLINE void multiply_panel(const Strip *a, const Operand *b, long column, int ro
     else integers[i][j] = (Integers)add_products((Bits)integers[i][j], (Bits)x, (Bits)w, precision);
   }
   Matrix start = a->start, y = a->y;
-  if (precision == INT8) EACH_SUM {
-    integers[i][j] = (Integers)SIMD(madd_epi16)((Bits)integers[i][j], SIMD(set1_epi16)(1));
-  }
   if (precision != FLOAT32) EACH_SUM {
-    Vector sum = __builtin_convertvector(integers[i][j], Vector);
+    Vector sum = __builtin_convertvector(widened((Bits)integers[i][j], precision), Vector);
     floats[i][j] = sum * a->scales[i] * load(b->scales + column + j * LANES, LANES);
   }
   if (y.rows >= rows && y.columns - column >= vectors * LANES) {

@@ -26,6 +26,7 @@ INLINE void store_some(float *p, Vector x, int count) {
 }
 INLINE float sum_of(Vector x) { return _mm512_reduce_add_ps(x); }
 INLINE float max_of(Vector x) { return _mm512_reduce_max_ps(x); }
+INLINE int max_of_integers(Bits x) { return _mm512_reduce_max_epi32(x); }
 INLINE void interleave(Vector a, Vector b, Vector to[2]) {
   Bits order = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   to[0] = _mm512_permutex2var_ps(a, order, b);
@@ -55,6 +56,11 @@ INLINE float max_of(Vector x) {
   x = _mm256_max_ps(x, _mm256_permute2f128_ps(x, x, 1));
   x = _mm256_max_ps(x, _mm256_permute_ps(x, _MM_SHUFFLE(1, 0, 3, 2)));
   return x[0] > x[1] ? x[0] : x[1];
+}
+INLINE int max_of_integers(Bits x) {
+  x = _mm256_max_epi32(x, _mm256_permute2x128_si256(x, x, 1));
+  x = _mm256_max_epi32(x, _mm256_shuffle_epi32(x, _MM_SHUFFLE(1, 0, 3, 2)));
+  return most(_mm256_extract_epi32(x, 0), _mm256_extract_epi32(x, 1));
 }
 INLINE void interleave(Vector a, Vector b, Vector to[2]) {
   Vector low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
