@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib
 import importlib.metadata
 import io
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any, NoReturn
 
 from vit_jax.cli import flags
@@ -65,7 +67,7 @@ def execute(argv: list[str]) -> int:
     try:
         name, options = _parse(argv)
         function = name.replace("-", "_")
-        module = importlib.import_module(f"vit_jax.cli.{_SHARED_MODULES.get(name, function)}")
+        module = _imported(f"vit_jax.cli.{_SHARED_MODULES.get(name, function)}")
         return getattr(module, function)(**options) or 0
     except Interrupted as stop:
         print(f"{stop} Run the same command to resume.", file=sys.stderr)
@@ -82,6 +84,21 @@ def execute(argv: list[str]) -> int:
         advice = "Check the path, its permissions and the free space, then try again."
         _complain(f"{error.strerror or error}{place}. {advice}")
     return 1
+
+
+def _imported(name: str) -> ModuleType:
+    """Imports a module, and keeps the garbage collector from searching what that creates.
+
+    JAX and Flax create many lasting objects, and each search of them delays a short command.
+    """
+    if "jax" in sys.modules:  # so this is not a program's start
+        return importlib.import_module(name)
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _complain(message: str) -> None:
