@@ -10,21 +10,27 @@ help, refusal    `vit-jax --help`, and the refusal of a wrong --config flag
 predict          one photo, with a quick-start run and warm caches, in CPU seconds
 steps            a training step of the three benchmark models, and the wait for the first one
 finetune         configs/finetune.py from cold caches
-vit, resnet, conv, record    the CIFAR-10 recipes, which take from 12 minutes to an hour each
+vit, resnet, conv, record    the CIFAR-10 recipes, which take from minutes to an hour each
+
+A machine's speed drifts during a long training. So the trainings of one row start together and
+take turns of a few seconds, in which the others are suspended. This checkout trains once for each
+round, with that seed, and the earlier commit trains once.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
 import resource
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
@@ -46,6 +52,8 @@ STEPS = {  # that are timed, after as many that are not
     "configs/resnet_cifar.py:resnet18": 4,
     "configs/resnet_cifar.py:resnet20": 20,
 }
+RESULTS = "val_accuracy", "test_accuracy", "train_flops", "parameters"  # of a whole training
+TURN_SECONDS = 5
 
 Figures = dict[str, float]
 
@@ -82,12 +90,27 @@ class Version:
             self.run("predict", run, photo)
         return self.run("predict", run, photo)
 
-    def recipe(self, config: str) -> Figures:
+    def training(self, config: str, seed: int) -> Generator[None, None, Figures]:
+        """Trains from cold caches for one turn at a time, and stays suspended in between."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            words = f"--config={config}", *self.flags, f"--workdir={folder}/run"
-            seconds = self.run(*words, cache=Path(folder))["seconds"]
+            words = f"--config={config}", f"--config.seed={seed}", *self.flags
+            seconds, log = 0.0, None
+            with self._started([*words, f"--workdir={folder}/run"], Path(folder)) as process:
+                try:
+                    while log is None:
+                        process.send_signal(signal.SIGSTOP)
+                        yield
+                        start = time.perf_counter()
+                        process.send_signal(signal.SIGCONT)
+                        with contextlib.suppress(subprocess.TimeoutExpired):
+                            log = process.communicate(timeout=TURN_SECONDS)[1]
+                        seconds += time.perf_counter() - start
+                finally:
+                    process.kill()
+            if process.returncode:
+                raise SystemExit(log)
             result = json.loads(Path(folder, "run", "result.json").read_text())
-        return {"seconds": seconds, "test accuracy": result["test_accuracy"]}
+        return {"seconds": seconds} | {name: result[name] for name in RESULTS}
 
     def steps(self, config: str) -> Figures:
         """Starts a training from cold caches, and stops it once enough steps are logged."""
@@ -137,13 +160,32 @@ def installed(commit: str) -> tuple[Path, Path]:
     return root, root / ".venv" / "bin" / "python"
 
 
-def measurements(row: str, version: Version) -> Iterator[tuple[str, functools.partial]]:
-    if row == "steps":
-        yield from ((config, functools.partial(version.steps, config)) for config in STEPS)
-    elif row in RECIPES:
-        yield RECIPES[row], functools.partial(version.recipe, RECIPES[row])
-    else:
-        yield row, functools.partial(getattr(version, row))
+def in_turns(jobs: Sequence[Generator[None, None, Figures]]) -> list[Figures]:
+    """Advances each job in turn until all have ended, and returns their results."""
+    results: dict[int, Figures] = {}
+    while waiting := [n for n in range(len(jobs)) if n not in results]:
+        for number in waiting:
+            try:
+                next(jobs[number])
+            except StopIteration as end:
+                results[number] = end.value
+    return [results[n] for n in range(len(jobs))]
+
+
+def measurements(
+    row: str, now: Version, then: Version, rounds: int
+) -> Iterator[tuple[str, list[Figures], list[Figures]]]:
+    """Yields the name of each measurement in a row, with both versions' figures in each round."""
+    if config := RECIPES.get(row):
+        runs = [then.training(config, 0), *(now.training(config, seed) for seed in range(rounds))]
+        theirs, *ours = in_turns(runs)
+        yield config, ours, [theirs] * rounds
+        return
+    for name, inputs in {x: [x] for x in STEPS}.items() if row == "steps" else [(row, [])]:
+        sides = {"now": now, "then": then}
+        calls = {side: functools.partial(getattr(x, row), *inputs) for side, x in sides.items()}
+        turns = workers.interleave(calls, rounds)
+        yield name, turns["now"], turns["then"]
 
 
 def compared(now: list[Figures], then: list[Figures]) -> dict[str, dict]:
@@ -171,11 +213,8 @@ def main(argv: list[str] | None = None) -> None:
         for version in (now, then):
             version.scratch.mkdir()
         for row in options.rows:
-            for (name, ours), (_, theirs) in zip(
-                measurements(row, now), measurements(row, then), strict=True
-            ):
-                turns = workers.interleave({"now": ours, "then": theirs}, options.rounds)
-                results[name] = compared(turns["now"], turns["then"])
+            for name, ours, theirs in measurements(row, now, then, options.rounds):
+                results[name] = compared(ours, theirs)
                 for what, x in results[name].items():
                     medians = (f"{statistics.median(x[side]):.4g}" for side in ("now", "then"))
                     ratio = workers.spread(x["ratio"])

@@ -117,6 +117,20 @@ def test_wall_time(smoke):
     assert result["ratio"]["median"] == pytest.approx(result["now"][0] / result["then"][0], 1e-3)
 
 
+def test_trainings_take_turns_until_each_has_ended():
+    order = []
+
+    def job(name, turns):
+        for _ in range(turns):
+            order.append(name)
+            yield
+        return name
+
+    in_turns = importlib.import_module("benchmarks.wall_time").in_turns
+    assert in_turns([job("a", 3), job("b", 1), job("c", 2)]) == ["a", "b", "c"]
+    assert "".join(order) == "abcaca"
+
+
 def test_active_learning(colours, tmp_path, capsys):
     (pool := tmp_path / "pool").mkdir()
     rows = {f"{x.parent.name}{x.name}": x for x in colours.glob("*/*.png")}
