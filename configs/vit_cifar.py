@@ -1,7 +1,7 @@
 """Vision Transformers for CIFAR-10, from scratch.
 
-(default)  a plain ViT, within 1e14 FLOPs
-:conv      with a convolutional stem, within 1e14 FLOPs
+(default)  a plain ViT, which trains in minutes on a CPU
+:conv      with a convolutional stem, which is more accurate
 :textbook  patch 4, mixed LayerNorm placement, ReLU and Adam
 :bench     the network that benchmarks/step_speed.py times
 :full      for an accelerator. It aims at 96% and is unmeasured.
@@ -23,10 +23,10 @@ def plain(config: ConfigDict) -> None:
 
 def conv(config: ConfigDict) -> None:
     plain(config)
-    config.model.update(stem="conv", stem_widths=(40, 96), small_kernels=True, width=128, depth=2)
+    config.model.update(stem="conv", stem_widths=(64, 128, 128), depth=2, mlp_dim=128)
     config.model.update(relative_bias=False, local_init=0.0)
-    config.optimizer.update(muon_lr=0.05, momentum=0.8)
-    config.update(epochs=15.1, base_lr=0.01)
+    config.optimizer.update(muon_lr=0.07, momentum=0.8, muon_steps=3)
+    config.update(epochs=23, base_lr=0.01, label_smoothing=0.2)
 
 
 def textbook(config: ConfigDict) -> None:

@@ -13,7 +13,7 @@ import vit_jax
 PRESETS = {"default": 1e13, "full": 1e15}
 TENTH = {"train_split": "train[:4800]", "val_split": "train[48000:]"}
 PLAIN = {"augment.crop": 0, "augment.flip": "none"}
-SIZES = {  # the recipes' own are shaped for 1e14 FLOPs
+SIZES = {  # the recipes' own are shaped for ten times the FLOPs
     "vit_cifar": {"model.width": 96, "model.depth": 4, "model.mlp_dim": 192, "batch": 128},
     "resnet_cifar": {"model.widths": (32, 64, 128), "batch": 128},
 }
@@ -62,7 +62,6 @@ def get_config(preset: str = "default") -> ConfigDict:
         config.update(train_split="train[:48000]", val_split="train[48000:]")
         config.update(total_flops=budget, eval_every=75, checkpoint_every=500, dtype="auto")
         config.augment.scales = (1.0,)  # so that the curves show the models, not the schedule
-        config.model.small_kernels = False  # the usual 3x3, which the claims are about
         config.update_from_flattened_dict((SIZES[name] if preset == "default" else {}) | changes)
         return config
 

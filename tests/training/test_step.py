@@ -12,12 +12,9 @@ from tests.helpers import (
     runner_for,
     tiny_job,
 )
-from vit_jax.config.loading import freeze, load_config
 from vit_jax.config.schema import AugmentConfig, Config
 from vit_jax.data.loader import Order
 from vit_jax.models.vit import ViTConfig
-from vit_jax.training.feeds import ImageSchedule
-from vit_jax.training.gradient_descent import with_optimizer
 
 CARD = card_for(ViTConfig(8, 1, 2))
 
@@ -77,14 +74,6 @@ def test_flops_follow_the_image_size_of_each_step():
     budget = 7.9 * (by_hand(4) + by_hand(16))  # seven whole steps at each size, and no more
     feed = tiny_job(augment__scales=(0.5, 1.0), total_steps=None, total_flops=budget).method.feed
     assert (feed.total_steps, feed.flops(14)) == (14, 7 * (by_hand(4) + by_hand(16)))
-
-
-@pytest.mark.parametrize("name", ["vit_cifar", "vit_cifar:conv", "resnet_cifar"])
-def test_the_default_recipes_keep_to_their_budget(name):
-    config = freeze(load_config(name))
-    card = card_for(config.model, (32, 32, 3), 10)
-    schedule = with_optimizer(ImageSchedule(config, card, 48_000), config, card)
-    assert 0.9e14 < schedule.flops(schedule.total_steps) <= 1e14
 
 
 def test_muons_products_count_towards_the_budget():
