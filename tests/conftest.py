@@ -1,10 +1,16 @@
 """Four CPU devices, private caches, checked array shapes, and a tiny finished run to share."""
 
+import gc
 import os
 import shutil
 import sys
 import tempfile
 
+# Tiny models spend their time compiling. CI also runs the kernels' tests as users compile them.
+_QUICK_TO_COMPILE = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 _HOME = tempfile.mkdtemp(prefix="vit_jax-tests-")
 os.environ.setdefault("VIT_JAX_TEST_CACHE", f"{_HOME}/compiled")  # parallel workers inherit it
 os.environ.update(
@@ -12,8 +18,9 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
     JAX_COMPILATION_CACHE_DIR=os.environ["VIT_JAX_TEST_CACHE"],
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
-    # Tiny models spend their time compiling. CI also runs the kernels' tests as users compile them.
-    XLA_FLAGS=os.environ.get("VIT_JAX_TEST_XLA_FLAGS", "--xla_backend_optimization_level=0"),
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
+    XLA_FLAGS=os.environ.get("VIT_JAX_TEST_XLA_FLAGS", _QUICK_TO_COMPILE),
+    OPENBLAS_NUM_THREADS="1",
     VIT_JAX_DATA_DIR=f"{_HOME}/data",
     XDG_CACHE_HOME=f"{_HOME}/cache",
     HF_HUB_OFFLINE="1",
@@ -21,6 +28,7 @@ os.environ.update(
 for name in ("TFDS_DATA_DIR", "VIT_JAX_LAUNCHER"):
     os.environ.pop(name, None)
 os.environ["no_proxy"] = "127.0.0.1"
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and little garbage
 
 import hypothesis  # noqa: E402
 import jaxtyping  # noqa: E402
