@@ -58,7 +58,8 @@ def test_the_aurocs_are_those_of_the_predictions(data, run, tmp_path, cli):
     assert found["pixel_auroc"] == pytest.approx(mann_whitney(maps, masks), abs=1e-3)
     assert found["false_alarms"] == (scores[~is_bad] > 1).mean()
     assert found["kinds"][0] == {"name": "crack", "examples": 3, "caught": (scores[:3] > 1).mean()}
-    assert "a typical defect" in (run / "report.html").read_text()
+    report = (run / "report.html").read_text()
+    assert "a typical defect" in report and "balanced accuracy" not in report
 
 
 def test_predict_and_the_exports_apply_the_threshold_for_a_recall(data, run, tmp_path, cli):

@@ -53,7 +53,6 @@ def write(
         mistaken_files={group.name: tables.mistaken_files(group) for group in groups},
         settings=tables.settings(groups),
         is_single=len(groups) == 1,
-        has_cross_validation="cross-validated" in results[0],
         has_shares=any(group.first.metric.is_share for group in groups),
         **sections,
     )
