@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from vit_jax.cli import flags
 from vit_jax.config import own_code
 from vit_jax.config.schema import Config
+from vit_jax.fast import building
 from vit_jax.system import runtime, terminal
 from vit_jax.system.errors import Interrupted, UserError, suggestion
 
@@ -66,6 +67,8 @@ def execute(argv: list[str]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         name, options = _parse(argv)
+        if name == "train":
+            building.start()  # the C kernels are compiled while JAX is imported
         function = name.replace("-", "_")
         module = _imported(f"vit_jax.cli.{_SHARED_MODULES.get(name, function)}")
         return getattr(module, function)(**options) or 0

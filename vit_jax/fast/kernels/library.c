@@ -1,4 +1,4 @@
-// The compiled kernels, as one library. ../native.py builds it, and calls it through XLA's FFI.
+// The compiled kernels, as one library. ../building.py builds it, and ../native.py calls it.
 //
 // All arrays are float32, and images have their channels last. A kernel runs on one thread, because
 // each core has an XLA device of its own.
