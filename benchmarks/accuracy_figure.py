@@ -8,6 +8,7 @@ its epochs of 50,000 images. Each run is named after its paper or its repository
 
 import argparse
 import json
+import statistics
 
 from etils import epath
 from matplotlib.figure import Figure
@@ -23,10 +24,10 @@ from vit_jax.report import drawing
 Point = tuple[float, float]  # FLOPs, and test accuracy in per cent
 
 OURS = {
-    "ViT": "vit_cifar",
-    "hybrid": "vit_cifar-conv",
-    "ResNet": "resnet_cifar",
-    "deeper\nResNet": "resnet_cifar-record",
+    "ViT": "configs/vit_cifar.py",
+    "hybrid": "configs/vit_cifar.py:conv",
+    "ResNet": "configs/resnet_cifar.py",
+    "deeper\nResNet": "configs/resnet_cifar.py:record",
 }
 PUBLISHED = {  # the model, its epochs and its accuracy
     "ViT (ViT-CIFAR)": (ViTConfig(384, 7, 12, 384), 200, 90.92),
@@ -37,7 +38,7 @@ PUBLISHED = {  # the model, its epochs and its accuracy
     "ResNet-18 (Cutout)": (ResNetConfig(depth=18), 200, 95.28),
 }
 STATED = {"airbench design\n(Hiverge)": (2.6e14, 93.16)}
-LABELLED_RIGHT = ("deeper\nResNet", "ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
+LABELLED_RIGHT = ("hybrid", "ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
 
 
 def training_flops(model: ImageFamily, epochs: int) -> int:
@@ -45,9 +46,11 @@ def training_flops(model: ImageFamily, epochs: int) -> int:
     return 3 * card.flops(*card.example()) * 50_000 * epochs
 
 
-def our_point(name: str) -> Point:
-    result = json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
-    return result["train_flops"], 100 * result["test_accuracy"]
+def our_point(config: str) -> Point:
+    """Returns the means over a recipe's seeds."""
+    runs = json.loads((ROOT / "benchmarks" / "results" / "wall_time.json").read_text())["results"]
+    flops, accuracy = (runs[config][name]["now"] for name in ("train_flops", "test_accuracy"))
+    return statistics.fmean(flops), 100 * statistics.fmean(accuracy)
 
 
 def draw(ours: dict[str, Point], theirs: dict[str, Point]) -> Figure:
