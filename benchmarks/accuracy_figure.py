@@ -38,7 +38,7 @@ PUBLISHED = {  # the model, its epochs and its accuracy
     "ResNet-18 (Cutout)": (ResNetConfig(depth=18), 200, 95.28),
 }
 STATED = {"airbench design\n(Hiverge)": (2.6e14, 93.16)}
-LABELLED_RIGHT = ("hybrid", "ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
+LABELLED_RIGHT = ("ViT (SPT_LSA_ViT)", "ViT (ViT-CIFAR)")
 
 
 def training_flops(model: ImageFamily, epochs: int) -> int:
