@@ -5,10 +5,10 @@
 KERNEL(dense) {
   Matrix x = rows_of(in[0], 2), kernel = rows_of(in[1], 2), y = rows_of(out[0], 2);
   Matrix bias = {in[2].data};
-  bool rounds = options[0] && gains_from_int16(x.rows, x.columns, y.columns);
-  if (rounds && options[0] == INT8 && suits_int8(x.columns, y.columns)) {
+  if (takes_int8(options[0], x.rows, x.columns, y.columns)) {
     multiply_rows_in_int8(x, kernel, options[1], bias, y);
   } else {
+    bool rounds = options[0] && gains_from_int16(x.rows, x.columns, y.columns);
     multiply_rows(x, (options[1] ? right_rows : right_columns)(kernel, rounds), bias, y);
   }
 }
@@ -16,8 +16,7 @@ KERNEL(dense) {
 // x [rows, inputs], dy [rows, outputs] -> the gradients of the kernel and of any bias
 KERNEL(dense_gradients) {
   Matrix x = rows_of(in[0], 2), dy = rows_of(in[1], 2), d_kernel = rows_of(out[0], 2);
-  bool rounds = gains_from_int16(x.columns, x.rows, dy.columns);
-  if (rounds && options[0] == INT8 && suits_int8(x.columns, dy.columns)) {
+  if (takes_int8(options[0], x.rows, x.columns, dy.columns)) {
     multiply_columns_in_int8(x, dy, d_kernel);
   } else {
     multiply_columns(x, dy, options[0], ZEROS, d_kernel);

@@ -9,8 +9,11 @@
 
 typedef uint32_t Words __attribute__((vector_size(sizeof(Vector))));
 
-// Whether a layer's widths fill whole vectors of words.
-INLINE bool suits_int8(long inputs, long outputs) { return inputs % 64 == 0 && outputs % 64 == 0; }
+// Whether a layer takes int8. Rounding must pay, and its widths must fill whole vectors of words.
+INLINE bool takes_int8(Precision allowed, long rows, long inputs, long outputs) {
+  bool fills_vectors = inputs % 64 == 0 && outputs % 64 == 0;
+  return allowed == INT8 && fills_vectors && gains_from_int16(rows, inputs, outputs);
+}
 
 // Returns four vectors of terms as words of unsigned bytes. The constant adds 128 to each byte,
 // and takes away what is left of 1.5 * 2^23.
