@@ -176,16 +176,21 @@ def measurements(
     row: str, now: Version, then: Version, rounds: int
 ) -> Iterator[tuple[str, list[Figures], list[Figures]]]:
     """Yields the name of each measurement in a row, with both versions' figures in each round."""
+
+    def interleaved(*inputs: str) -> tuple[list[Figures], list[Figures]]:
+        sides = {"now": now, "then": then}
+        calls = {side: functools.partial(getattr(x, row), *inputs) for side, x in sides.items()}
+        turns = workers.interleave(calls, rounds)
+        return turns["now"], turns["then"]
+
     if config := RECIPES.get(row):
         runs = [then.training(config, 0), *(now.training(config, seed) for seed in range(rounds))]
         theirs, *ours = in_turns(runs)
         yield config, ours, [theirs] * rounds
-        return
-    for name, inputs in {x: [x] for x in STEPS}.items() if row == "steps" else [(row, [])]:
-        sides = {"now": now, "then": then}
-        calls = {side: functools.partial(getattr(x, row), *inputs) for side, x in sides.items()}
-        turns = workers.interleave(calls, rounds)
-        yield name, turns["now"], turns["then"]
+    elif row == "steps":
+        yield from ((config, *interleaved(config)) for config in STEPS)
+    else:
+        yield row, *interleaved()
 
 
 def compared(now: list[Figures], then: list[Figures]) -> dict[str, dict]:
